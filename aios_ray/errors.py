@@ -1,0 +1,16 @@
+"""The failures that users are meant to read."""
+
+
+class AiosError(Exception):
+    """A failure whose message names the cause, the place and the way out. It is shown without a traceback.
+
+    Subclasses take the message as their only argument, so that they survive the trip from a Ray worker.
+    """
+
+    exit_status = 1
+
+
+class UsageError(AiosError):
+    """A wrong call or job file."""
+
+    exit_status = 2

@@ -1,0 +1,21 @@
+"""Where this machine keeps what is not in the storage."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+_APP = "aios-ray"
+
+
+def default_storage() -> str:
+    """The storage of a job that names none."""
+    return os.environ.get("AIOS_STORAGE") or platformdirs.user_data_dir(_APP, appauthor=False)
+
+
+def scratch(purpose: str) -> Path:
+    """A folder for files that this machine can always make again: digests, local copies and logs."""
+    root = os.environ.get("AIOS_SCRATCH") or platformdirs.user_cache_dir(_APP, appauthor=False)
+    folder = Path(root).absolute() / purpose
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
