@@ -1,0 +1,99 @@
+"""What every storage can do. Keys are relative and use `/` on every platform."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from aios_ray.errors import AiosError
+
+
+class StorageError(AiosError):
+    """The storage could not do what was asked."""
+
+
+class Missing(StorageError):
+    """There is nothing under the key."""
+
+
+class Refused(StorageError):
+    """The credentials or the file's permissions do not allow it."""
+
+
+class Changed(StorageError):
+    """The object no longer has the ETag that the reader expects."""
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    etag: str
+    modified: float
+    """Seconds since the epoch, by the storage's clock."""
+
+
+def is_uri(location: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+]+://", location) is not None
+
+
+def checked(key: str) -> str:
+    """`key`, unless it would lead out of the storage."""
+    if key.startswith(("/", "\\")) or ".." in re.split(r"[/\\]", key):
+        raise StorageError(f"The name {key!r} points outside the storage, so it is not used.")
+    return key
+
+
+class Storage(ABC):
+    """Every write is atomic: a reader sees the whole of it or nothing."""
+
+    uri: str
+    """A URI, or the absolute path of a directory."""
+
+    @abstractmethod
+    def url(self, key: str) -> str:
+        """The full path or URI of `key`."""
+
+    @abstractmethod
+    def get(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def get_range(self, key: str, start: int, end: int, etag: str | None = None) -> bytes:
+        """The bytes from `start` up to `end`. Raises `Changed` if `etag` is given and no longer holds."""
+
+    @abstractmethod
+    def download(self, key: str, path: Path) -> None:
+        """Stream into the file `path`."""
+
+    @abstractmethod
+    def put(self, key: str, data: bytes | Path) -> None:
+        """Write bytes or stream a file, replacing what is there."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Put if absent. Of several racing writers with different data, exactly one gets True."""
+
+    @abstractmethod
+    def head(self, key: str) -> Entry | None: ...
+
+    @abstractmethod
+    def entries(self, folder: str = "") -> Iterator[Entry]:
+        """All files below `folder`, at any depth and in no fixed order."""
+
+    @abstractmethod
+    def folders(self, folder: str = "") -> list[str]:
+        """The sorted names of the folders directly inside `folder`."""
+
+    @abstractmethod
+    def delete(self, keys: Iterable[str]) -> None:
+        """Remove files. A missing one is no error."""
+
+    def find(self, key: str) -> bytes | None:
+        """Like `get`, but None where there is nothing."""
+        try:
+            return self.get(key)
+        except Missing:
+            return None
+
+    def delete_folder(self, folder: str) -> None:
+        self.delete([entry.key for entry in self.entries(folder)])

@@ -1,0 +1,201 @@
+"""A storage under a prefix of an object store."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
+
+import obstore.store
+from obstore import exceptions
+
+from aios_ray.errors import UsageError
+from aios_ray.storage.base import Changed, Entry, Missing, Refused, Storage, StorageError, checked
+
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
+
+T = TypeVar("T")
+
+_CREDENTIALS = {
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the pod's role",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS, or the pod's service account",
+    "az": "AZURE_STORAGE_ACCOUNT_NAME and its key, or the pod's identity",
+}
+_PAUSES_SECONDS = (0.1, 0.4, 1.0, 2.0, 4.0)
+_GIVE_UP_SECONDS = 45
+_LASTING = re.compile(
+    r"\b(400 Bad Request|401 Unauthorized|403 Forbidden|404 Not Found)|NoSuchBucket|redirect"
+)
+
+
+class Bucket(Storage):
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self._scheme, _, rest = uri.partition("://")
+        bucket, _, prefix = rest.partition("/")
+        if self._scheme not in _CREDENTIALS or not bucket:
+            raise UsageError(
+                f"A storage is a directory or an s3://, gs:// or az:// bucket, not {self._scheme}://."
+            )
+        if ":" in bucket or "@" in bucket:
+            raise UsageError(
+                f"A {self._scheme}:// URI names only a bucket and a prefix. "
+                f"Give credentials through {_CREDENTIALS[self._scheme]}."
+            )
+        self._bucket = bucket
+        self._prefix = f"{prefix}/" if prefix else ""
+        self._endpoint = os.environ.get("AWS_ENDPOINT_URL", "") if self._scheme == "s3" else ""
+        self._store = self._retried("open", "", self._connect)
+
+    def _connect(self) -> obstore.store.ObjectStore:
+        options: dict[str, Any] = {
+            # `_retried` repeats whole calls, which also covers a body that breaks off.
+            "retry_config": {"max_retries": 1},
+            "client_options": {
+                "connect_timeout": timedelta(seconds=5),
+                "read_timeout": timedelta(seconds=15),
+                "timeout": timedelta(hours=1),
+                "allow_http": self._endpoint.startswith("http://"),
+            },
+        }
+        if self._scheme == "s3" and "AWS_ACCESS_KEY_ID" not in os.environ and _has_aws_profile():
+            import boto3
+            from obstore.auth.boto3 import Boto3CredentialProvider
+
+            try:
+                options["credential_provider"] = Boto3CredentialProvider(boto3.Session())
+            except Exception as error:
+                raise Refused(f"Cannot open {self.uri}: {error}. Check {_CREDENTIALS['s3']}.") from error
+        return obstore.store.from_url(f"{self._scheme}://{self._bucket}", **options)
+
+    def url(self, key: str) -> str:
+        return f"{self.uri}/{key}".rstrip("/")
+
+    def get(self, key: str) -> bytes:
+        return self._retried("read", key, lambda: bytes(self._store.get(self._path(key)).bytes()))
+
+    def get_range(self, key: str, start: int, end: int, etag: str | None = None) -> bytes:
+        if end <= start:
+            return b""
+        options: GetOptions = {"range": (start, end)}
+        if etag is not None:
+            options["if_match"] = etag
+        return self._retried(
+            "read", key, lambda: bytes(self._store.get(self._path(key), options=options).bytes())
+        )
+
+    def download(self, key: str, path: Path) -> None:
+        def stream() -> None:
+            chunks = self._store.get(self._path(key)).stream()
+            with path.open("wb") as file:
+                file.writelines(chunks)
+
+        self._retried("read", key, stream)
+
+    def put(self, key: str, data: bytes | Path) -> None:
+        self._retried("write", key, lambda: self._store.put(self._path(key), data, chunk_size=32 << 20))
+
+    def create(self, key: str, data: bytes) -> bool:
+        def attempt() -> bool:
+            try:
+                self._store.put(self._path(key), data, mode="create")
+            except (exceptions.AlreadyExistsError, exceptions.PreconditionError) as refusal:
+                # An earlier attempt whose answer was lost may be the winner.
+                winner = self.find(key)
+                if winner is None:
+                    raise exceptions.GenericError("a competing write was withdrawn") from refusal
+                return winner == data
+            return True
+
+        return self._retried("write", key, attempt)
+
+    def head(self, key: str) -> Entry | None:
+        with suppress(Missing):
+            return self._entry(self._retried("read", key, lambda: self._store.head(self._path(key))))
+        return None
+
+    def entries(self, folder: str = "") -> Iterator[Entry]:
+        def listing() -> list[Entry]:
+            pages = self._store.list(self._path(folder), chunk_size=1000)
+            return [self._entry(meta) for page in pages for meta in page]
+
+        found = self._retried("list", folder, listing)
+        # Some tools write an empty object for each folder.
+        parents = {folder, *(entry.key.rpartition("/")[0] for entry in found)}
+        return (entry for entry in found if entry.size or entry.key not in parents)
+
+    def folders(self, folder: str = "") -> list[str]:
+        found = self._retried("list", folder, lambda: self._store.list_with_delimiter(self._path(folder)))
+        return sorted(prefix.rstrip("/").rpartition("/")[2] for prefix in found["common_prefixes"])
+
+    def delete(self, keys: Iterable[str]) -> None:
+        keys = list(keys)
+        for first in range(0, len(keys), 1000):
+            paths = [self._path(key) for key in keys[first : first + 1000]]
+            with suppress(Missing):
+                self._retried("delete", keys[first], partial(self._store.delete, paths))
+
+    def _path(self, key: str) -> str:
+        return self._prefix + checked(key)
+
+    def _entry(self, meta: "ObjectMeta") -> Entry:
+        key = meta["path"][len(self._prefix) :]
+        return Entry(key, meta["size"], meta["e_tag"] or "", meta["last_modified"].timestamp())
+
+    def _retried(self, verb: str, key: str, call: Callable[[], T]) -> T:
+        started = time.monotonic()
+        pauses = iter(_PAUSES_SECONDS)
+        while True:
+            try:
+                return call()
+            except (exceptions.BaseError, FileNotFoundError) as error:
+                passing = isinstance(error, exceptions.GenericError) and not _LASTING.search(str(error))
+                pause = next(pauses, None)
+                if not passing or pause is None or time.monotonic() - started > _GIVE_UP_SECONDS:
+                    # Not chained: the store's answer can quote the access key.
+                    raise self._explain(f"Cannot {verb} {self.url(key)}", error) from None
+                time.sleep(pause)
+
+    def _explain(self, failure: str, error: Exception) -> StorageError:
+        text = str(error)
+        code = re.search(r"<Code>(\w+)</Code>|status code: (\d{3} [A-Za-z ]+)(?!.*<Code>)", text, re.DOTALL)
+        answer = f" ({code[1] or code[2]})" if code else ""
+        credentials = _CREDENTIALS[self._scheme]
+        if "NoSuchBucket" in text:
+            return StorageError(
+                f"{failure}: there is no bucket {self._bucket}. Create it, or correct the URI."
+            )
+        if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+            return Missing(f"{failure}: it does not exist. Check the URI.")
+        if isinstance(error, exceptions.PreconditionError):
+            return Changed(f"{failure}: it changed while it was being read. Run the command again.")
+        if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or re.search(
+            "401 Unauthorized|403 Forbidden|ExpiredToken|InvalidToken", text
+        ):
+            return Refused(f"{failure}: the store refused the credentials{answer}. Check {credentials}.")
+        if re.search(r"169\.254\.169\.254|metadata\.google\.internal", text):
+            return Refused(f"{failure}: no credentials were found. Set {credentials}.")
+        if "redirect" in text:
+            return StorageError(f"{failure}: the bucket is in another region. Set AWS_REGION to its region.")
+        host = urlsplit(self._endpoint).netloc.rpartition("@")[2]
+        store = f"the store at {host}" if host else "the store"
+        if code:
+            return StorageError(f"{failure}: {store} failed{answer}. Check the store, then run this again.")
+        if not isinstance(error, exceptions.GenericError):
+            return StorageError(f"{failure}: {text.splitlines()[0]}. Check the URI.")
+        return StorageError(
+            f"{failure}: {store} is unreachable or does not answer. "
+            "Check the network and the endpoint (for S3, AWS_ENDPOINT_URL and AWS_REGION)."
+        )
+
+
+def _has_aws_profile() -> bool:
+    """obstore reads variables and workload identity by itself, but not the AWS command line's files."""
+    named = ("AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE")
+    return any(name in os.environ for name in named) or (Path.home() / ".aws").is_dir()
