@@ -1,0 +1,92 @@
+"""The `tokenizer` and `data` sections."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+
+from aios_ray.job.section import NameOrLocation, Section, from_job_folder
+from aios_ray.job.source import Source
+
+TrainOn = Literal["assistant", "last_assistant", "all"]
+Overlong = Literal["auto", "truncate", "drop"]
+
+TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
+
+
+class TokenizerSettings(Section):
+    name_or_path: NameOrLocation | None = None
+    """A name on the Hub, a folder or a URI. By default the model's tokenizer, at the model's revision."""
+    revision: str | None = None
+    """The branch, tag or commit of `name_or_path` on the Hub; by default `main`."""
+    chat_template: str = "tokenizer_default"
+    """`tokenizer_default`, a name from the registry, or a `.jinja` file."""
+    template_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the template, such as `{enable_thinking: false}`."""
+    add_bos: bool = False
+    """Start every row with the BOS token, unless it has one already."""
+    reserved_slot_tokens: tuple[str, ...] = ()
+    """Tags that become one token each, in place of unused entries of the vocabulary."""
+    engine: Literal["auto", "reference"] = "auto"
+    """`auto` uses the fast engines where they agree with the reference; `reference` turns them off."""
+
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _template_file(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, str) and value.lower().endswith(TEMPLATE_SUFFIXES):
+            return from_job_folder(value, info)
+        return "tokenizer_default" if value is None else value
+
+    @field_validator("template_args")
+    @classmethod
+    def _own_variables(cls, args: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name in sorted(args.keys() & {"messages", "tools", "add_generation_prompt"}):
+            raise ValueError(f"{name} is set for each sample; remove it")
+        return args
+
+    @field_validator("reserved_slot_tokens")
+    @classmethod
+    def _distinct_tags(cls, tags: tuple[str, ...]) -> tuple[str, ...]:
+        for position, tag in enumerate(tags):
+            if not tag.strip():
+                raise ValueError(f"tag {position + 1} is empty; remove it")
+            if tag in tags[:position]:
+                raise ValueError(f"{tag!r} is listed twice; remove the duplicate")
+        return tags
+
+    @model_validator(mode="after")
+    def _revision_of_what(self) -> Self:
+        if self.revision and not self.name_or_path:
+            raise ValueError("revision needs name_or_path; for the model's tokenizer, set model.revision")
+        return self
+
+
+class DataSettings(Section):
+    sources: tuple[Source, ...] = ()
+    """What to read. An entry may be a bare path."""
+    key: str | None = Field(None, pattern=r"^[0-9a-f]{4,32}$")
+    """In place of `sources`: the key, or a unique start of it, of a dataset that is already in the cache."""
+    auto_preprocess: bool = True
+    """Read a local directory through blocks, and make them when missing. Flag: `--no-auto-preprocess`."""
+    max_seq_length: int = Field(4096, ge=2, le=1 << 24)
+    """The most tokens in a row, and in a packed sequence."""
+    overlong: Overlong = "auto"
+    """For longer rows: `auto` truncates conversations and splits texts; or `truncate`, or `drop`."""
+    train_on: TrainOn = "assistant"
+    """Which tokens of a conversation are trained: `assistant`, `last_assistant` or `all`."""
+    max_bad_fraction: float = Field(0.01, ge=0, le=1)
+    """A larger share of unreadable or unlabellable samples in a source stops the job."""
+    seed: int = Field(42, ge=0, lt=1 << 63)
+    """Decides which rows an amount takes and which are held out."""
+    executor: Literal["auto", "ray", "direct"] = "auto"
+    """Where to tokenize. `auto` uses Ray Data on a cluster, or when the work repays Ray's start-up."""
+
+    @model_validator(mode="after")
+    def _sources_or_key(self) -> Self:
+        if self.sources and self.key:
+            raise ValueError("sources and key both name the data; keep one")
+        if not self.sources and not self.key:
+            raise ValueError("there is no data; list files under sources, such as `- path: chat.jsonl`")
+        shaping = {"max_seq_length", "overlong", "train_on", "seed"} & self.model_fields_set
+        if self.key and shaping:
+            raise ValueError(f"key names a finished dataset, so {min(shaping)} has no effect; remove it")
+        return self

@@ -1,0 +1,163 @@
+"""Reading a job file with its overrides, and saying what is wrong with it."""
+
+import difflib
+import re
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+
+from aios_ray.errors import UsageError
+from aios_ray.job.root import Job
+
+MAX_JOB_BYTES = 1 << 20
+MAX_JOB_VALUES = 100_000
+MAX_JOB_DEPTH = 32
+
+Place = tuple[int | str, ...]
+
+
+def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
+    """The job in the YAML or JSON file `path`, with `overrides` such as `train.workers=4` applied."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_JOB_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the job file {path}: {error.strerror}. Check the path.") from error
+    if len(text) > MAX_JOB_BYTES:
+        raise UsageError(f"{path} is over 1 MiB, too large for a job file. Name data under data.sources.")
+    settings = _parse(text, str(path))
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path} holds no settings. A job file has sections such as `model:` and `data:`.")
+    overridden = {_override(settings, override): override for override in overrides}
+    if settings.get("name") is None:
+        settings["name"] = re.sub(r"[^\w.-]+", "-", path.stem).lstrip(".-")[:100] or "job"
+    try:
+        return Job.model_validate(settings, context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        # A misspelt setting also leaves the real one missing; the misspelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        where = _origin(first["loc"], overridden) or _file_line(path, text, first["loc"])
+        raise UsageError(f"{where}: {_explain(first)}") from None
+
+
+def settings_of(section: type[BaseModel] = Job, above: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """The place and pydantic field of every setting, sections included. `0` stands for any list entry."""
+    for name, field in section.model_fields.items():
+        yield (*above, name), field
+        for inner in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
+                listed = typing.get_origin(field.annotation) in (tuple, list)
+                yield from settings_of(inner, (*above, name, 0) if listed else (*above, name))
+
+
+def dotted(place: Place) -> str:
+    return ".".join(map(str, place))
+
+
+def _parse(text: bytes | str, where: str) -> Any:
+    budget = iter(range(MAX_JOB_VALUES))
+
+    def copied(value: Any, depth: int) -> Any:
+        """Aliases become copies, so that an override changes one place only."""
+        if depth > MAX_JOB_DEPTH or next(budget, None) is None:
+            raise RecursionError
+        if isinstance(value, dict):
+            return {str(key): copied(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [copied(item, depth + 1) for item in value]
+        return value if isinstance(value, str | int | float | None) else str(value)
+
+    try:
+        return copied(YAML(typ="safe", pure=True).load(text), 0)
+    except RecursionError:
+        raise UsageError(
+            f"{where} is nested more than {MAX_JOB_DEPTH} deep or holds over {MAX_JOB_VALUES:,} values. "
+            "Make it smaller."
+        ) from None
+    except (YAMLError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise UsageError(f"{where}{line}: this is not valid UTF-8 YAML: {problem}. Correct it.") from None
+
+
+def _override(settings: dict[str, Any], override: str) -> Place:
+    name, equals, text = override.partition("=")
+    if not equals or not name:
+        raise UsageError(f"{override!r} is not an override. Write SETTING=VALUE, such as train.workers=4.")
+    place: Place = tuple(int(p) if p.isdecimal() else p for p in re.sub(r"\[(\d+)]", r".\1", name).split("."))
+    node: Any = settings
+    for depth, part in enumerate(place):
+        if isinstance(node, list) and not (isinstance(part, int) and part < len(node)):
+            raise UsageError(
+                f"{override}: {dotted(place[:depth])} is a list of {len(node)}. "
+                f"Name an entry by its position from 0, such as {dotted((*place[:depth], 0))}."
+            )
+        if depth == len(place) - 1:
+            node[part] = _parse(text, override)
+            break
+        child = node[part] if isinstance(node, list) else node.get(part)
+        if isinstance(child, str) and isinstance(node, list):
+            node[part] = {"path": child}
+        elif not isinstance(child, dict | list):
+            node[part] = {}
+        node = node[part]
+    return place
+
+
+def _origin(place: Place, overridden: dict[Place, str]) -> str | None:
+    """The override that set the value at `place`, or something in it."""
+    for name, override in reversed(overridden.items()):
+        if place and name[: len(place)] == place[: len(name)]:
+            return override
+    return None
+
+
+def _file_line(path: Path, text: bytes, place: Place) -> str:
+    node, line = YAML().compose(text), ""
+    for part in place:
+        if isinstance(part, int) and node.id == "sequence" and part < len(node.value):
+            start = node = node.value[part]
+        elif node.id == "mapping" and (pair := next((p for p in node.value if p[0].value == part), None)):
+            start, node = pair
+        else:
+            break
+        line = f", line {start.start_mark.line + 1}"
+    return f"{path}{line}"
+
+
+def _explain(problem: ErrorDetails) -> str:
+    place, kind = problem["loc"], problem["type"]
+    name = dotted(place)
+    if kind == "extra_forbidden":
+        return f"unknown setting {name}. Did you mean {_nearest(place)}?"
+    if kind == "missing":
+        return f"{name} is required. Add it."
+    if kind == "value_error":
+        return f"{name}{': ' if name else ''}{problem['ctx']['error']}."
+    if kind == "model_type":
+        inside = [str(known[-1]) for known, _ in settings_of() if known[:-1] == _generic(place)]
+        return f"{name} is a section, not a value. Put settings under it: {', '.join(inside)}."
+    rule = problem["msg"].replace("tuple", "list")
+    return f"{name} cannot be {repr(problem['input'])[:80]}. {rule}."
+
+
+def _generic(place: Place) -> Place:
+    return tuple(0 if isinstance(part, int) else part for part in place)
+
+
+def _nearest(place: Place) -> str:
+    """The real setting with the most similar name, in any section; the same section wins a close call."""
+
+    def likeness(known: Place) -> float:
+        same_section = known[:-1] == _generic(place[:-1])
+        return difflib.SequenceMatcher(None, str(place[-1]), str(known[-1])).ratio() + 0.15 * same_section
+
+    best = max((known for known, _ in settings_of()), key=likeness)
+    return dotted((*place[:-1], best[-1]) if best[:-1] == _generic(place[:-1]) else best)

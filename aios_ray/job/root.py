@@ -1,0 +1,48 @@
+"""The job as a whole."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from aios_ray.folders import default_storage
+from aios_ray.job.data import DataSettings, TokenizerSettings
+from aios_ray.job.section import Location, Section
+from aios_ray.job.train import ModelSettings, TrainSettings
+from aios_ray.storage import open_storage
+
+
+class Job(Section):
+    name: str = Field("job", pattern=r"^\w[\w.-]{0,99}$")
+    """The run's name: letters, digits, `_`, `.` and `-`. By default the job file's stem."""
+    storage: Location = Field(default_factory=lambda: open_storage(default_storage()).uri)
+    """A directory, or an `s3://`, `gs://` or `az://` URI. By default `$AIOS_STORAGE`, else the user's data
+    folder."""
+    model: ModelSettings | None = None
+    """The model to fine-tune. `prepare` needs only this or a tokenizer."""
+    tokenizer: TokenizerSettings = Field(default_factory=TokenizerSettings)
+    data: DataSettings
+    train: TrainSettings = Field(default_factory=TrainSettings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_sections(cls, value: Any) -> Any:
+        """A section whose lines are all commented out is null in YAML."""
+        if isinstance(value, dict):
+            return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
+        return value
+
+    @model_validator(mode="after")
+    def _one_tokenizer(self) -> Self:
+        if self.data.key and self.tokenizer != TokenizerSettings():
+            raise ValueError("data.key names a dataset that has its tokenizer; remove the tokenizer section")
+        if not (self.data.key or self.model or self.tokenizer.name_or_path):
+            raise ValueError("there is no tokenizer; set model.name_or_path or tokenizer.name_or_path")
+        return self
+
+    @property
+    def tokenizer_origin(self) -> tuple[str, str]:
+        """The tokenizer's name or location, and its revision."""
+        if self.tokenizer.name_or_path:
+            return self.tokenizer.name_or_path, self.tokenizer.revision or "main"
+        assert self.model
+        return self.model.name_or_path, self.model.revision

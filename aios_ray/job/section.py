@@ -1,0 +1,43 @@
+"""What all sections of the job file share."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
+
+from aios_ray.storage import is_uri
+
+
+class Section(BaseModel):
+    """Frozen, typed settings. The docstring under each field is its description in the reference."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+def from_job_folder(value: str, info: ValidationInfo) -> str:
+    """A URI as it is; a path made absolute, starting at the job file's folder."""
+    value = value.removeprefix("file://")
+    if is_uri(value):
+        return value
+    folder = (info.context or {}).get("folder") or Path.cwd()
+    return os.path.normpath(folder / Path(value).expanduser())
+
+
+def _folder_or_name(value: str, info: ValidationInfo) -> str:
+    path = from_job_folder(value, info)
+    return path if value.startswith((".", "~", "file://")) or Path(path).is_dir() else value
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(from_job_folder)]
+"""A path or a URI."""
+
+NameOrLocation = Annotated[str, Field(min_length=1), AfterValidator(_folder_or_name)]
+"""A name on the Hugging Face Hub, a folder or a URI. A folder that exists wins over a name."""
