@@ -1,0 +1,25 @@
+"""Tokenize once with Ray Data, then fine-tune with Ray Train."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from aios_ray.errors import AiosError, UsageError
+
+if TYPE_CHECKING:
+    from aios_ray.cache.dataset import Dataset
+
+__all__ = ["AiosError", "UsageError", "open_dataset"]
+
+
+def open_dataset(
+    key: str, storage: str | Path | None = None, split: Literal["train", "eval"] = "train"
+) -> "Dataset":
+    """The prepared dataset `key`, as a sequence of `{"input_ids": [...], "labels": [...]}`.
+
+    A label is -100 where the token is not trained. `storage` defaults as in a job file.
+    """
+    from aios_ray.cache.dataset import Dataset
+    from aios_ray.folders import default_storage
+    from aios_ray.storage import open_storage
+
+    return Dataset.open(open_storage(storage or default_storage()), key, split)

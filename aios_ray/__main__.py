@@ -1,0 +1,3 @@
+from aios_ray.cli.main import main
+
+main()

@@ -1,0 +1,66 @@
+"""Arguments and output that the commands share."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from aios_ray import console, folders
+
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[SETTING=VALUE]...", help="Overrides, such as train.workers=4.", show_default=False
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+NoAutoPreprocess = Annotated[
+    bool, typer.Option("--no-auto-preprocess", help="Read directories in place, without blocks.")
+]
+StorageOption = Annotated[
+    str | None,
+    typer.Option("--storage", help="A directory or URI. Default: $AIOS_STORAGE, else your data folder."),
+]
+
+_KEPT_LOGS = 50
+
+_stdout: TextIO | None = None
+log_file: Path | None = None
+
+
+def with_flags(overrides: list[str] | None, no_auto_preprocess: bool) -> list[str]:
+    """The overrides, with the flags that stand for one."""
+    return [*(overrides or []), *(["data.auto_preprocess=false"] if no_auto_preprocess else [])]
+
+
+def show(result: Mapping[str, Any], summary: str, as_json: bool) -> None:
+    """Print a command's result on standard output."""
+    text = json.dumps(result, indent=2) if as_json else console.printable(summary)
+    print(text, file=_stdout or sys.stdout, flush=True)
+
+
+def divert_chatter() -> None:
+    """From now on, send all output but ours to a log file.
+
+    Ray and the native libraries write straight to the file descriptors, and so do the processes that
+    they start. Moving the descriptors catches all of it, up to the last exit handler.
+    """
+    global _stdout, log_file
+    logs = folders.scratch("logs")
+    for old in sorted(logs.glob("*.log"))[:-_KEPT_LOGS]:
+        old.unlink(missing_ok=True)
+    log_file = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+    ours = []
+    with log_file.open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            ours.append(os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace"))
+            os.dup2(log.fileno(), stream.fileno())
+    _stdout = ours[0]
+    console.use_stream(ours[1])

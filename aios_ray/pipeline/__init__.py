@@ -1,0 +1,1 @@
+"""The main job: prepare, then train. Each module is one command without its printing."""

@@ -1,0 +1,60 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import servers
+from tests.support import need
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_folders(tmp_path_factory):
+    """Keeps the tests away from the user's storage, credentials and cluster."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")] + ["RAY_ADDRESS"]:
+            patch.delenv(name, raising=False)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AIOS_STORAGE", str(home / "storage"))
+        patch.setenv("AIOS_SCRATCH", str(home / "scratch"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def isolated():
+    """For every test that starts Ray, an S3 server or an S3 client."""
+    need(servers.is_isolated(), "this test needs a loopback-only network: run it with `make test`")
+
+
+@pytest.fixture(scope="session")
+def minio(isolated, own_folders, tmp_path_factory):
+    """A real S3 server. This process and its children have its address and keys in their environment."""
+    with servers.minio(tmp_path_factory.mktemp("minio")) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.env.items():
+            patch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def s3(minio):
+    """The URI of an empty prefix on the S3 server."""
+    return f"s3://{minio.bucket}/{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture(params=["directory", "s3"])
+def location(request, tmp_path):
+    """An empty storage of each kind."""
+    return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "storage")
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(minio, tmp_path_factory):
+    """A head that takes no work and two nodes. Pass its `env` to `aios`."""
+    with servers.ray_cluster(tmp_path_factory.mktemp("ray")) as cluster:
+        yield cluster
