@@ -1,0 +1,77 @@
+"""Getting the files of a model or tokenizer onto this machine, without importing transformers."""
+
+import fnmatch
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from aios_ray import folders
+from aios_ray.errors import AiosError
+from aios_ray.storage import is_uri, open_storage
+
+
+class Snapshot(NamedTuple):
+    folder: Path
+    commit: str | None
+    """What the revision stands for, if the files come from the Hub."""
+
+
+def fetch(name: str, revision: str, patterns: Sequence[str]) -> Snapshot:
+    """A local folder with at least the files of `name` that match `patterns`. Each downloads only once.
+
+    `name` is a name on the Hub, an absolute path or a URI, as the job's settings give it.
+    """
+    if is_uri(name):
+        return Snapshot(_from_storage(name, patterns), None)
+    if Path(name).is_absolute():
+        if not Path(name).is_dir():
+            raise AiosError(f"There is no model or tokenizer folder {name}. Correct name_or_path.")
+        return Snapshot(Path(name), None)
+    folder = _from_hub(name, revision, patterns)
+    return Snapshot(folder, folder.name)
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _from_storage(uri: str, patterns: Sequence[str]) -> Path:
+    storage = open_storage(uri)
+    entries = sorted(storage.entries())
+    if not entries:
+        raise AiosError(f"There is no model or tokenizer at {uri}. Correct name_or_path.")
+    version = repr([uri, [(entry.key, entry.size, entry.etag) for entry in entries]])
+    folder = folders.scratch("pretrained") / hashlib.sha256(version.encode()).hexdigest()[:32]
+    with FileLock(folder.with_suffix(".lock")):
+        for entry in entries:
+            if matches(entry.key, patterns) and not (folder / entry.key).exists():
+                (folder / entry.key).parent.mkdir(parents=True, exist_ok=True)
+                storage.download(entry.key, folder.with_suffix(".partial"))
+                folder.with_suffix(".partial").replace(folder / entry.key)
+    return folder
+
+
+def _from_hub(name: str, revision: str, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except errors.GatedRepoError as error:
+        raise AiosError(
+            f"{name} is gated. Accept its terms on its Hub page, then set HF_TOKEN or run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise AiosError(f"{name} has no revision {revision!r} on the Hub. Correct `revision`.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise AiosError(
+            f"{name} is neither a folder nor a model on the Hugging Face Hub. Correct name_or_path; "
+            "for a private model, set HF_TOKEN or run `hf auth login`."
+        ) from error
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
+        raise AiosError(
+            f"{name} (revision {revision}) is not a folder, is not fully downloaded, and the Hugging Face "
+            "Hub did not serve it. Check name_or_path, the network, HF_TOKEN and HF_HUB_OFFLINE."
+        ) from error
