@@ -1,15 +1,40 @@
 """One entry of `data.sources`."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from aios_ray.job.section import Location, Section
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+Column = Literal[
+    "messages", "role", "content", "tools", "text",
+    "prompt", "input", "completion", "system", "history",
+    "instruction", "output", "question", "answer", "conversations",
+]  # fmt: skip
+
+COLUMN_SYNONYMS = {
+    "instruction": "prompt",
+    "question": "prompt",
+    "output": "completion",
+    "answer": "completion",
+    "conversations": "messages",
+}
 
 
 class Source(Section):
     path: Location
-    """A file, a directory, a glob or an `s3://` prefix."""
+    """A file, a directory or a glob; the same under `s3://`, `gs://` or `az://`; or `hf://OWNER/NAME`."""
+    split: str | None = Field(None, min_length=1)
+    """The split to read. By default `train` of a Hugging Face dataset, and every file of any other source."""
+    subset: str | None = Field(None, min_length=1)
+    """The subset (configuration) of a Hugging Face dataset that has several."""
+    revision: str | None = Field(None, min_length=1)
+    """The branch, tag or commit of an `hf://` dataset; by default `main`."""
+    format: Format | None = None
+    """How to read the files, where their names do not say it or say it wrongly."""
+    columns: dict[Column, str] = Field(default_factory=dict)
+    """Which column holds what, such as `{prompt: query, completion: reply}` or `{text: body}`."""
     fraction: float | None = Field(None, gt=0)
     """The share of the usable rows to train on; above 1, rows repeat. Without any amount, all rows once."""
     rows: int | None = Field(None, gt=0)
@@ -25,6 +50,35 @@ class Source(Section):
     @classmethod
     def _bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _known_columns(cls, columns: Any) -> Any:
+        for name in columns if isinstance(columns, dict) else ():
+            if name not in get_args(Column):
+                raise ValueError(
+                    f"{name!r} is not a part of a sample. Write `PART: your column`, as in "
+                    f"`prompt: query`, where PART is one of {', '.join(get_args(Column))}"
+                )
+        return {} if columns is None else columns
+
+    @field_validator("columns")
+    @classmethod
+    def _one_shape(cls, columns: dict[Column, str]) -> dict[Column, str]:
+        parts = [COLUMN_SYNONYMS.get(name, name) for name in columns]
+        if len(set(parts)) < len(parts):
+            twice = [name for name, part in zip(columns, parts, strict=True) if parts.count(part) > 1]
+            raise ValueError(f"{' and '.join(twice)} name the same part of a sample; keep one")
+        shapes = ({"messages"}, {"text"}, {"prompt", "completion", "input", "history"})
+        if sum(not shape.isdisjoint(parts) for shape in shapes) > 1:
+            raise ValueError("a sample is messages, a text, or a prompt with a completion; map only one")
+        return columns
+
+    @model_validator(mode="after")
+    def _revision_on_the_hub(self) -> Self:
+        if self.revision not in (None, "main") and not self.path.startswith("hf://"):
+            raise ValueError("only an hf:// dataset has a revision; remove it")
+        return self
 
     @model_validator(mode="after")
     def _one_amount(self) -> Self:

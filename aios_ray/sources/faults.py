@@ -1,0 +1,44 @@
+"""The stated limits on input, and the faults that stop a job however rare they are."""
+
+from typing import Any
+
+MAX_RECORD_BYTES = 64 << 20
+MAX_NESTING = 100
+MAX_EXPANSION = 200
+"""How many times its size a compressed file may hold, once that is more than `FREE_EXPANSION_BYTES`."""
+FREE_EXPANSION_BYTES = 256 << 20
+
+
+class Fault(Exception):
+    """Raised where the file is not known. `formats.explain` puts the file and the place before `problem`."""
+
+    def __init__(self, problem: str, place: int | None = None, unit: str | None = None) -> None:
+        super().__init__(problem)
+        self.problem, self.place, self.unit = problem, place, unit
+
+
+def too_large(place: int, unit: str | None = None) -> Fault:
+    limit = f"{MAX_RECORD_BYTES >> 20} MiB"
+    return Fault(f"a sample is larger than the limit of {limit}. Split it, or remove it.", place, unit)
+
+
+def too_deep(place: int | None = None) -> Fault:
+    return Fault(f"a record is nested deeper than the limit of {MAX_NESTING} levels. Remove it.", place)
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep()
+
+
+def check_expansion(stored_bytes: int, expanded_bytes: int) -> None:
+    if expanded_bytes > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_bytes):
+        raise Fault(
+            f"it decompresses to more than {FREE_EXPANSION_BYTES >> 20} MiB and {MAX_EXPANSION} times its "
+            "size, which is the limit. If it is real data, decompress it first."
+        )

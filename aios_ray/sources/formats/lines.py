@@ -1,0 +1,121 @@
+"""Files with one sample a line: text, JSON Lines and blocks."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+
+from aios_ray.sources.faults import MAX_RECORD_BYTES, Fault, too_large
+from aios_ray.sources.formats import streams
+from aios_ray.sources.pieces import Part
+
+# Not only at the start: `cat` leaves the mark of each file that it joins.
+_MARKS = re.compile("^\ufeff+", re.MULTILINE)
+
+
+def batches(part: Part, keep_ends: bool = False) -> Iterator[tuple[int, str]]:
+    """The part's text in runs of whole lines, each with the number of lines before it.
+
+    Lines end with LF, CRLF or CR, and nothing else. Unless `keep_ends`, each comes ending with LF.
+    """
+    before = 0
+    try:
+        for data in _whole_lines(part):
+            text = decode(data, before)
+            if "\ufeff" in text:
+                text = _MARKS.sub("", text)
+            if not keep_ends:
+                if "\r" in text:
+                    text = text.replace("\r\n", "\n").replace("\r", "\n")
+                if not text.endswith("\n"):
+                    text += "\n"
+            yield before, text
+            before += count(data)
+    except OverflowError:
+        raise too_large(before + 1, "line") from None
+
+
+def numbered(part: Part) -> Iterator[tuple[int, str | None]]:
+    """Every line that is not blank, stripped; at last the number of lines, with None."""
+    before, text = 0, ""
+    for before, text in batches(part):
+        if not text.isspace():
+            for place, line in enumerate(text.split("\n"), before + 1):
+                if line := line.strip():
+                    yield place, line
+    yield before + text.count("\n"), None
+
+
+def lines_before(part: Part) -> int:
+    """How many lines begin before the part. This reads them, so it is for error messages only."""
+    return sum(map(count, _whole_lines(Part(part.file, 0, part.start)))) if part.continues else 0
+
+
+def count(data: bytes) -> int:
+    ends = data.count(b"\n")
+    return ends + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else ends
+
+
+def decode(data: bytes, lines_above: int) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise _not_utf8(error, lines_above) from None
+
+
+def decode_stream(chunks: Iterable[bytes]) -> Iterator[str]:
+    """For text whose lines may be of any length."""
+    decoder = codecs.getincrementaldecoder("utf-8-sig")()
+    above = 0
+    try:
+        for chunk in chunks:
+            yield decoder.decode(chunk)
+            above += chunk.count(b"\n")
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        raise _not_utf8(error, above) from None
+
+
+def _not_utf8(error: UnicodeDecodeError, lines_above: int) -> Fault:
+    return Fault(
+        f"byte 0x{error.object[error.start]:02x} is not UTF-8. Save the file as UTF-8 "
+        '(in a spreadsheet, "CSV UTF-8"), or convert it with iconv.',
+        lines_above + count(error.object[: error.start]) + 1,
+        "line",
+    )
+
+
+def _whole_lines(part: Part) -> Iterator[bytes]:
+    pending: list[bytes] = []
+    pending_size = 0
+    for chunk in streams.chunks(part.file) if part.is_whole else _own_bytes(part):
+        # A CR at the very end may be half of a CRLF.
+        cut = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
+        if pending_size + (chunk.find(b"\n") if b"\n" in chunk else cut or len(chunk)) > MAX_RECORD_BYTES:
+            raise OverflowError
+        if cut:
+            yield b"".join([*pending, memoryview(chunk)[:cut]])
+            pending, pending_size = [], 0
+        pending.append(chunk[cut:])
+        pending_size += len(chunk) - cut
+    if pending_size:
+        yield b"".join(pending)
+
+
+def _own_bytes(part: Part) -> Iterator[bytes]:
+    """From after the first LF at or past `start - 1`, through the first LF at or past `end - 1`."""
+    position = max(part.start - 1, 0)
+    begun = not part.continues
+    for chunk in streams.chunks(part.file, position, part.end):
+        first = 0
+        last = max(part.end - 1 - position, 0)
+        position += len(chunk)
+        if not begun:
+            first = chunk.find(b"\n", 0, last) + 1
+            begun = first > 0
+        if begun:
+            stop = chunk.find(b"\n", last) + 1
+            yield chunk[first : stop or None]
+            if stop:
+                return
+        elif position >= part.end:
+            return

@@ -1,0 +1,64 @@
+"""One JSON record, from its text."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Self
+
+import msgspec
+
+from aios_ray.sources.faults import MAX_NESTING, check_nesting, too_deep
+from aios_ray.sources.samples import Bad
+
+Record = dict[str, Any]
+
+
+class Written(float):
+    """A JSON number that prints as it was written, so that the answer `3.50` does not become `3.5`."""
+
+    __slots__ = ("_text",)
+    _text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number._text = text
+        return number
+
+    def __str__(self) -> str:
+        return self._text
+
+
+_DECODERS: dict[type, Callable[[str], Any]] = {
+    number: msgspec.json.Decoder(float_hook=number).decode for number in (float, Written)
+}
+
+
+def parse_value(text: str, number: type = Written) -> Any:
+    """Any JSON value. Raises ValueError."""
+    try:
+        try:
+            value = _DECODERS[number](text)
+        except msgspec.DecodeError:
+            # Python and pandas write NaN for a missing value, which strict JSON does not have.
+            value = json.loads(text, parse_float=number, parse_constant=lambda name: None)
+            json.dumps(value, ensure_ascii=False).encode()
+    except RecursionError:
+        raise too_deep() from None
+    if text.count("{") + text.count("[") > MAX_NESTING:
+        check_nesting(value)
+    return value
+
+
+def parse(text: str, number: type = Written) -> Record | Bad:
+    try:
+        value = parse_value(text, number)
+    except UnicodeEncodeError:
+        return Bad("invalid Unicode", "a \\u escape is half of a surrogate pair")
+    except json.JSONDecodeError as error:
+        return Bad("invalid JSON", f"{error.msg.removesuffix(' at')} at column {error.colno}")
+    except ValueError:
+        return Bad("invalid JSON", "a number has too many digits")
+    if type(value) is dict:
+        return value
+    if type(value) is list and value and all(type(item) is dict for item in value):
+        return {"messages": value}
+    return Bad("not a record", f"expected a JSON object, found {text[:40]}")

@@ -1,0 +1,121 @@
+"""A file's bytes as a stream: decompressed, and refused if they are not what the name promises."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from aios_ray.sources.faults import Fault, check_expansion
+from aios_ray.sources.files import File, LocalFile
+
+CHUNK_BYTES = 1 << 20
+_REQUEST_BYTES = 16 << 20
+_OVERHANG_BYTES = 64 << 10
+
+_COMPRESSED = "it is compressed, but its name does not say so. Add .{} to the name."
+_IMPOSTORS = {
+    rb"version https://git-lfs\.github\.com/spec/": (
+        "it is a Git LFS pointer, not the data. Run `git lfs pull` in its repository."
+    ),
+    rb"(?i)(\xef\xbb\xbf)?\s*(<!doctype html|<html[\s>]|<\?xml[^>]*>\s*<(Error>|!doctype html))": (
+        "it is an HTML or error page, not data. The download failed or needs a login; download it again."
+    ),
+    rb"\xff\xfe|\xfe\xff|([^\0]\0){4}|(\0[^\0]){4}": "it is UTF-16, not UTF-8. Save it as UTF-8.",
+    rb"PK\x03\x04": "it is a zip archive or a spreadsheet. Unpack it, or export it as CSV in UTF-8.",
+}
+_MAGIC = {
+    "gzip": (rb"\x1f\x8b", _COMPRESSED.format("gz")),
+    "zstd": (rb"\x28\xb5\x2f\xfd", _COMPRESSED.format("zst")),
+    "bz2": (rb"BZh[1-9]1AY&SY", _COMPRESSED.format("bz2")),
+    "xz": (rb"\xfd7zXZ\0", _COMPRESSED.format("xz")),
+    "parquet": (rb"PAR1\x15", "it is a Parquet file. End its name with .parquet, or set `format: parquet`."),
+}
+
+
+def check_start(data: bytes, expected: str | None = None) -> None:
+    """Refuse a file whose first bytes show it to be something else."""
+    others = {magic: problem for kind, (magic, problem) in _MAGIC.items() if kind != expected}
+    for pattern, problem in (_IMPOSTORS | others).items():
+        if re.match(pattern, data[:1024]):
+            raise Fault(problem)
+
+
+class Seekable(io.RawIOBase):
+    """For libraries that want a file object."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._file.size)
+        data = self._file.read(self._position, end) if end > self._position else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def buffered(file: File) -> io.BufferedReader:
+    return io.BufferedReader(Seekable(file), max(1, min(file.size, _step(file))))
+
+
+def chunks(file: File, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+    """The bytes from `start` on. Past `end`, where a reader only finishes its line, reads are small."""
+    stream = _decompressed(file) if file.compression else _stored(file, start, end or file.size)
+    for number, chunk in enumerate(stream):
+        if number == 0 and start == 0:
+            check_start(chunk)
+        yield chunk
+
+
+def _step(file: File) -> int:
+    return CHUNK_BYTES if isinstance(file, LocalFile) else _REQUEST_BYTES
+
+
+def _stored(file: File, position: int, end: int) -> Iterator[bytes]:
+    while position < file.size:
+        stop = min(position + _step(file), position + abs(end - position) + _OVERHANG_BYTES, file.size)
+        data = file.read(position, stop)
+        for first in range(0, len(data), CHUNK_BYTES):
+            yield data[first : first + CHUNK_BYTES]
+        position = stop
+
+
+def _decompressed(file: File) -> Iterator[bytes]:
+    import bz2
+    import gzip
+    import lzma
+    import sys
+    import zlib
+
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    source = buffered(file)
+    check_start(source.peek(), file.compression)
+    module: Any = {"gzip": gzip, "zstd": zstd, "bz2": bz2, "xz": lzma}[str(file.compression)]
+    expanded = 0
+    try:
+        if not file.size:
+            raise EOFError("it is empty")
+        with module.open(source) as stream:
+            while chunk := stream.read(CHUNK_BYTES):
+                expanded += len(chunk)
+                check_expansion(file.size, expanded)
+                yield chunk
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        raise Fault(
+            f"it is cut short or corrupt as a {file.compression} archive ({error}). Download or copy it again."
+        ) from error

@@ -1,0 +1,93 @@
+"""What a file's path says: its format, whether it is data at all, and its place in the order.
+
+A key is a path inside a source, with `/` on every platform.
+"""
+
+import fnmatch
+import re
+import unicodedata
+from collections.abc import Sequence
+
+_FORMATS = {
+    "txt": "text",
+    "text": "text",
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "jsonlines": "jsonl",
+    "json": "json",
+    "csv": "csv",
+    "tsv": "tsv",
+    "parquet": "parquet",
+    "pq": "parquet",
+    "arrow": "arrow",
+    "feather": "arrow",
+}
+_COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
+_BLOCK = re.compile(r"(?:^|(?<=/))block_(0|[1-9][0-9]*)/samples\.txt$")
+_COMPANION = re.compile(
+    r"""
+      (readme|licen[cs]e|copying|notice|changelog)([-_.].*)?\.(txt|text|md|rst)
+    | (readme|licen[cs]e|copying|notice|changelog|authors|citation|makefile)(\.(txt|md|rst|cff|bib))?
+    | (requirements|checksums|md5sums?|sha\d*sums?)(\.txt)?
+    | (dataset_infos?|dataset_dict|dataset[-_]metadata|dataset_statistics|state|config|croissant)\.json
+    | cache-[0-9a-f]{16}.*\.arrow | _success | _(common_)?metadata | thumbs\.db | desktop\.ini | ~\$.*
+    | .*\.(ya?ml|toml|jinja2?|j2|py|ipynb|sh|lock|crc)
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def compression_of(key: str) -> str | None:
+    return _COMPRESSIONS.get(key.rpartition(".")[2].lower()) if "." in key else None
+
+
+def format_of(key: str) -> str | None:
+    """One of the job file's formats, or `block`."""
+    if block_number(key) is not None:
+        return "block"
+    _, *suffixes = key.rpartition("/")[2].lower().split(".")
+    if compression_of(key) and suffixes:
+        suffixes.pop()
+    return _FORMATS.get(suffixes[-1]) if suffixes else None
+
+
+def block_key(number: int) -> str:
+    return f"block_{number}/samples.txt"
+
+
+def block_number(key: str) -> int | None:
+    match = _BLOCK.search(key)
+    return int(match[1]) if match else None
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
+
+
+def is_companion(key: str) -> bool:
+    """Whether it is one of the files that come with data: a README, a licence, a job file, a hidden file."""
+    names = key.split("/")
+    return any(map(is_hidden, names)) or _COMPANION.fullmatch(names[-1]) is not None
+
+
+def order(key: str) -> tuple[str, str]:
+    """By code point, except that blocks go by number. macOS may hand names back decomposed."""
+    numbered = _BLOCK.sub(lambda match: f"block_{match[1]:0>12}/samples.txt", key)
+    return unicodedata.normalize("NFC", numbered), key
+
+
+def is_glob(text: str) -> bool:
+    return any(sign in text for sign in "*?[")
+
+
+def matches(key: str, pattern: str) -> bool:
+    """As a shell does: `*` stays within a folder, and `**` stands for any number of folders."""
+    return _matches(key.split("/"), pattern.split("/"))
+
+
+def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
+    if not names or not patterns:
+        return not names and not patterns
+    if patterns[0] == "**":
+        return len(patterns) == 1 or any(_matches(names[n:], patterns[1:]) for n in range(len(names)))
+    return fnmatch.fnmatchcase(names[0], patterns[0]) and _matches(names[1:], patterns[1:])

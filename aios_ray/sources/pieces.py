@@ -1,0 +1,112 @@
+"""Cutting files into pieces. The cuts depend on the files' content alone, and cost no read."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby, pairwise
+
+from aios_ray.sources.files import File
+
+PIECE_BYTES = 8 << 20
+
+_CUTTABLE = ("text", "jsonl", "block", "parquet")
+_SMALL_BYTES = 512 << 10
+_FEW_FILES = 64
+"""Up to this many small files stay apart, so that a new one costs only itself."""
+_OPENING_BYTES = 16 << 10
+"""What opening a file costs, as the bytes that could be read instead."""
+_GROUP_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Part:
+    """The lines or row groups of one file that begin from byte `start` up to `end`. There may be none."""
+
+    file: File
+    start: int
+    end: int
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def identity(self) -> str:
+        return self.file.identity
+
+    @property
+    def unit(self) -> str:
+        """What a place in it counts."""
+        return {"parquet": "row", "arrow": "row", "json": "record"}.get(self.file.format, "line")
+
+    @property
+    def continues(self) -> bool:
+        """Whether its places go on from those of the part before it."""
+        return self.start > 0
+
+    @property
+    def is_whole(self) -> bool:
+        return self.end - self.start == self.file.size
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of text it holds."""
+        expansion = 4 if self.file.compression else 2 if self.file.format == "parquet" else 1
+        return (self.end - self.start) * expansion
+
+
+@dataclass(frozen=True)
+class Piece:
+    parts: tuple[Part, ...]
+
+    @cached_property
+    def identity(self) -> str:
+        described = [
+            # One reader serves .json and .jsonl, so that renaming one to the other is a hit.
+            [part.identity, part.start, part.end, part.file.format.removesuffix("l"), part.file.compression]
+            for part in self.parts
+        ]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+def cut(files: Sequence[File]) -> list[Piece]:
+    files = [file for file in files if file.size or file.compression or file.format in ("parquet", "arrow")]
+    many = sum(file.size < _SMALL_BYTES for file in files) > _FEW_FILES
+    pieces: list[Piece] = []
+    for grouped, run in groupby(files, lambda file: many and file.size < _SMALL_BYTES):
+        if grouped:
+            pieces += _groups(run)
+        else:
+            pieces += (Piece((part,)) for file in run for part in ranges(file))
+    return pieces
+
+
+def ranges(file: File) -> list[Part]:
+    """Cuts lie at multiples of the piece size; a short rest joins the range before it."""
+    if file.compression or file.format not in _CUTTABLE:
+        return [Part(file, 0, file.size)]
+    cuts = [0, *range(PIECE_BYTES, file.size - PIECE_BYTES // 4, PIECE_BYTES), file.size]
+    return [Part(file, start, end) for start, end in pairwise(cuts)]
+
+
+def _groups(files: Iterator[File]) -> Iterator[Piece]:
+    """Each file's own identity decides whether a group ends with it, so a new file shifts no far cut."""
+    parts: list[Part] = []
+    total = 0
+    for file in files:
+        parts.append(Part(file, 0, file.size))
+        cost = file.size + _OPENING_BYTES
+        total += cost
+        chosen = zlib.crc32(file.identity.encode()) % _GROUP_BYTES < cost
+        if (chosen and total > _GROUP_BYTES // 8) or total > 4 * _GROUP_BYTES:
+            yield Piece(tuple(parts))
+            parts, total = [], 0
+    if parts:
+        yield Piece(tuple(parts))
