@@ -41,6 +41,9 @@ class TokenizerSettings(Section):
     def _own_variables(cls, args: dict[str, JsonValue]) -> dict[str, JsonValue]:
         for name in sorted(args.keys() & {"messages", "tools", "add_generation_prompt"}):
             raise ValueError(f"{name} is set for each sample; remove it")
+        for name in args:
+            if not (name.isidentifier() and name.isascii()):
+                raise ValueError(f"{name!r} cannot be a template's variable; use letters, digits and `_`")
         return args
 
     @field_validator("reserved_slot_tokens")

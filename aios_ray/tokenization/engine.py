@@ -1,0 +1,92 @@
+"""Samples to rows, on the fast engines for as long as they agree with the reference."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from aios_ray.job.data import TrainOn
+from aios_ray.sources.samples import Bad, Sample
+from aios_ray.tokenization import probes
+from aios_ray.tokenization.assemble import assemble
+from aios_ray.tokenization.bundle import Bundle
+from aios_ray.tokenization.encoders import Encoded, FastEncoder, ReferenceEncoder
+from aios_ray.tokenization.labels import Labelled, Labeller
+from aios_ray.tokenization.tokenized import Tokenized
+
+TRANSFORM_VERSION = 1
+"""Part of every recipe. Raise it with any change that can change a stored row."""
+
+_CHECK_EVERY = 100
+
+
+class Engine:
+    def __init__(self, bundle: Bundle, train_on: TrainOn, fast: bool) -> None:
+        self._facts = bundle.facts
+        self._template = bundle.template()
+        self._train_on: TrainOn = train_on
+        self._encoder = ReferenceEncoder(bundle.tokenizer_json)
+        added = self._encoder.tokenizer.get_added_tokens_decoder().values()
+        self._special_tokens = [token.content for token in added if token.special]
+        self._fast_encoder = FastEncoder.serving(self._encoder) if fast else None
+        self._fast_labeller = Labeller(self._template, train_on, self._special_tokens, fast) if fast else None
+        self.disagreed = False
+        """Whether a fast engine passed the probes, but then differed on a real row."""
+
+        texts = [*probes.TEXTS, *(f" {token.content} a{token.content}\n" for token in added)]
+        cuts = [[0, len(text) // 2, len(text) // 3, len(text)] for text in texts]
+        if self._fast_encoder and not _same(
+            self._fast_encoder.encode(texts, cuts), self._encoder.encode(texts, cuts)
+        ):
+            self._fast_encoder = None
+        conversations = probes.CONVERSATIONS if self._template else []
+        if self._fast_labeller and any(
+            self._fast_labeller.label(c) != self._labeller.label(c) for c in conversations
+        ):
+            self._fast_labeller = None
+
+    @cached_property
+    def _labeller(self) -> Labeller:
+        return Labeller(self._template, self._train_on, self._special_tokens, fast=False)
+
+    @property
+    def encodes_fast(self) -> bool:
+        return self._fast_encoder is not None
+
+    def tokenize(self, samples: Sequence[Sample]) -> Tokenized:
+        results = list(map((self._fast_labeller or self._labeller).label, samples))
+        rows = [result for result in results if isinstance(result, Labelled)]
+        encoded = _encode(self._fast_encoder or self._encoder, rows)
+        if (self._fast_encoder or self._fast_labeller) and not self._spot_check(
+            samples, results, rows, encoded
+        ):
+            self._fast_encoder = self._fast_labeller = None
+            self.disagreed = True
+            return self.tokenize(samples)
+        return assemble(results, rows, encoded, self._facts)
+
+    def _spot_check(
+        self, samples: Sequence[Sample], results: list[Labelled | Bad], rows: list[Labelled], encoded: Encoded
+    ) -> bool:
+        """Do one sample in a hundred on the reference too."""
+        if any(self._labeller.label(samples[n]) != results[n] for n in range(0, len(samples), _CHECK_EVERY)):
+            return False
+        if self._fast_encoder is None:
+            return True
+        checked = np.arange(len(rows)) % _CHECK_EVERY == 0
+        checked_cuts = np.repeat(checked, [len(row.cuts) for row in rows])
+        ours = Encoded(
+            encoded.ids[np.repeat(checked, encoded.lengths)],
+            encoded.lengths[checked],
+            encoded.ended[checked_cuts],
+            encoded.begun[checked_cuts],
+        )
+        return _same(ours, _encode(self._encoder, rows[::_CHECK_EVERY]))
+
+
+def _encode(encoder: FastEncoder | ReferenceEncoder, rows: Sequence[Labelled]) -> Encoded:
+    return encoder.encode([row.text for row in rows], [row.cuts for row in rows])
+
+
+def _same(ours: Encoded, theirs: Encoded) -> bool:
+    return all(map(np.array_equal, ours, theirs))

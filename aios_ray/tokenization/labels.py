@@ -1,0 +1,115 @@
+"""Which characters of a sample are trained."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from aios_ray.errors import AiosError
+from aios_ray.job.data import TrainOn
+from aios_ray.sources.samples import Bad, Conversation, Message, Sample
+from aios_ray.tokenization.templates import Refusal, Template, reasoning_of
+from aios_ray.tokenization.tokenized import (
+    NO_ASSISTANT_TURN,
+    NOTHING_TO_TRAIN,
+    REFUSED,
+    TURNS_NOT_FOUND,
+    Flag,
+)
+from aios_ray.tokenization.turns import Located, TurnFinder
+
+
+class NoTemplate(AiosError):
+    """A conversation met a tokenizer that has no chat template."""
+
+
+class Labelled(NamedTuple):
+    text: str
+    cuts: list[int]
+    """Three for each trained stretch: its start, its end, and the end of the generation prompt, or 0."""
+    flags: int
+
+
+class Labeller:
+    def __init__(
+        self, template: Template | None, train_on: TrainOn, special_tokens: Sequence[str], fast: bool
+    ) -> None:
+        self.finder = template and TurnFinder(template, fast)
+        self._train_on = train_on
+        self._special = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
+
+    def label(self, sample: Sample) -> Labelled | Bad:
+        if isinstance(sample, Conversation):
+            try:
+                return self._conversation(sample)
+            except Refusal as refusal:
+                return Bad(REFUSED, " ".join(str(refusal).split())[:300])
+        if isinstance(sample, Bad):
+            return sample
+        if not sample.strip():
+            return Bad(NOTHING_TO_TRAIN, "the text is empty")
+        return Labelled(
+            sample, [], Flag.TEXT | Flag.SPECIAL_TOKEN if self._special.search(sample) else Flag.TEXT
+        )
+
+    def _conversation(self, conversation: Conversation) -> Labelled | Bad:
+        if self.finder is None:
+            raise NoTemplate(
+                "this is a conversation, but the tokenizer has no chat template. "
+                "Set tokenizer.chat_template to a .jinja file or a name such as tulu."
+            )
+        messages = conversation.messages
+        flags = 0
+        for message in messages:
+            if self._special.search(message["content"]):
+                flags = Flag.SPECIAL_TOKEN.value
+        answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        if self._train_on == "all" and not any("weight" in messages[n] for n in answers):
+            text = self.finder.template.render(conversation)
+            return Labelled(text, [0, len(text), 0], flags) if text else Bad(NOTHING_TO_TRAIN)
+        if not answers:
+            roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
+            return Bad(NO_ASSISTANT_TURN, f"its roles are: {roles[:100]}")
+
+        located = self.finder.locate(conversation)
+        if located is None or not located.turns:
+            return Bad(TURNS_NOT_FOUND, "the template's text does not show where the answers are")
+        if self._train_on == "last_assistant":
+            answers = answers[-1:]
+        trained = {n for n in answers if "weight" not in messages[n]}
+        cuts = self._cuts(located, trained)
+        if not cuts:
+            return Bad(NOTHING_TO_TRAIN, "its answers are empty or have weight 0")
+        return Labelled(located.text, cuts, flags | _findings(located, messages, trained))
+
+    def _cuts(self, located: Located, trained: set[int]) -> list[int]:
+        stretches = [(t.start, t.end, max(t.prompt_end, 0)) for t in located.turns if t.message in trained]
+        if self._train_on == "all":
+            skipped = [turn for turn in located.turns if turn.message not in trained]
+            starts, ends = [0, *(t.end for t in skipped)], [*(t.start for t in skipped), len(located.text)]
+            stretches = [(start, end, 0) for start, end in zip(starts, ends, strict=True)]
+        return [cut for stretch in stretches if stretch[0] < stretch[1] for cut in stretch]
+
+
+def _findings(located: Located, messages: list[Message], trained: set[int]) -> int:
+    flags = Flag.LEFT_OUT.value if located.leaves_out else 0
+    for turn in located.turns:
+        if not turn.closed and turn.message in trained:
+            flags |= Flag.NO_END_MARKER.value
+    if located.rewritten:
+        kept = {
+            t.message
+            for t in located.turns
+            if _reasoning(messages[t.message]) in located.text[t.start : t.end]
+        }
+        if any(_reasoning(messages[n]) for n in trained - kept):
+            flags |= Flag.REASONING_STRIPPED.value
+    return flags
+
+
+def _reasoning(message: Message) -> str:
+    """The first line of the message's reasoning, if it has any."""
+    reasoning = reasoning_of(message)
+    if not isinstance(reasoning, str):
+        thought, closed, _ = message["content"].partition("</think>")
+        reasoning = thought.rpartition("<think>")[2] if closed else ""
+    return reasoning.strip()[:200].partition("\n")[0].strip()

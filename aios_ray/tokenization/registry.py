@@ -1,0 +1,91 @@
+"""The chat templates that have a name, and what `tokenizer.chat_template` stands for."""
+
+from pathlib import Path
+
+from aios_ray.errors import UsageError
+from aios_ray.job.data import TEMPLATE_SUFFIXES
+from aios_ray.storage import StorageError, open_storage
+
+TOKENIZER_DEFAULT = "tokenizer_default"
+
+
+def _tulu(prompt_tail: str) -> str:
+    return (
+        r"{% for turn in messages %}{{ '<|' ~ turn['role'] ~ '|>\n' ~ turn['content'] }}"
+        r"{% if turn['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
+        r"{% if turn['role'] != 'assistant' or not loop.last %}{{ '\n' }}{% endif %}{% endfor %}"
+        r"{% if add_generation_prompt %}{{ '<|assistant|>\n" + prompt_tail + "' }}{% endif %}"
+    )
+
+
+def _joined(turn: str, separator: str) -> str:
+    return (
+        "{% for turn in messages %}{% if not loop.first %}{{ '" + separator + "' }}{% endif %}"
+        "{{ " + turn + " }}{% endfor %}{% if not add_generation_prompt %}{{ eos_token }}{% endif %}"
+    )
+
+
+CHAT_TEMPLATES = {
+    "tulu": _tulu(""),
+    "tulu_thinker": _tulu("<think>"),
+    "zephyr": (
+        r"{% for turn in messages %}{{ '<|' ~ turn['role'] ~ '|>\n' ~ turn['content'] ~ eos_token ~ '\n' }}"
+        r"{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"
+    ),
+    "simple_chat": _joined("(turn['role'] | capitalize) ~ ': ' ~ turn['content']", r"\n\n"),
+    "simple_concat_with_space": _joined("turn['content']", " "),
+    "simple_concat_with_new_line": _joined("turn['content']", r"\n"),
+    "assistant_message_only": (
+        "{% for turn in messages if turn['role'] == 'assistant' %}{{ turn['content'] }}{% endfor %}"
+    ),
+}
+
+_ONLY_IN_OPEN_INSTRUCT = frozenset(
+    {
+        "olmo",
+        "olmo_old",
+        "olmo_thinker",
+        "olmo_thinker_code_rlzero",
+        "olmo_thinker_no_think_7b",
+        "olmo_thinker_no_think_sft_tokenization",
+        "olmo_thinker_remove_intermediate_thinking",
+        "olmo_thinker_rlzero",
+        "qwen_instruct_user_boxed_math",
+        "r1_simple_chat",
+        "r1_simple_chat_postpend_think",
+        "r1_simple_chat_postpend_think_orz_style",
+        "r1_simple_chat_postpend_think_tool_vllm",
+        "tulu_thinker_r1_style",
+    }
+)
+
+
+def chosen_template(choice: str, tokenizer_name: str) -> tuple[str | None, str]:
+    """The template's text, or None for the tokenizer's own, and where it comes from."""
+    if choice == TOKENIZER_DEFAULT:
+        return None, f"tokenizer:{tokenizer_name}"
+    if choice in CHAT_TEMPLATES:
+        return CHAT_TEMPLATES[choice], f"registry:{choice}"
+    if choice.lower().endswith(TEMPLATE_SUFFIXES):
+        return _read(choice), choice
+    if choice in _ONLY_IN_OPEN_INSTRUCT:
+        raise UsageError(
+            f"The chat template {choice!r} is open-instruct's and is not in this registry. Save its "
+            f"CHAT_TEMPLATES[{choice!r}] in a file {choice}.jinja, and give that file's path as the template."
+        )
+    raise UsageError(
+        f"Unknown chat template {choice[:80]!r}. Give the path of a .jinja file, or one of: "
+        f"{', '.join([TOKENIZER_DEFAULT, *CHAT_TEMPLATES])}."
+    )
+
+
+def _read(location: str) -> str:
+    name = Path(location).name
+    try:
+        text = open_storage(location.removesuffix(name) or ".").get(name).decode("utf-8-sig")
+    except StorageError as error:
+        raise UsageError(f"The chat template is not readable. {error}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"The chat template {location} is not UTF-8. Save it as UTF-8.") from error
+    # Jinja reads both line ends alike, so they must give one key.
+    return text.replace("\r\n", "\n")

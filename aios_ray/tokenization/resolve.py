@@ -1,0 +1,176 @@
+"""Making a bundle. This is the only step of preparing that needs transformers.
+
+transformers does not always run `tokenizer.json` as it is written: a tokenizer class may rebuild parts of it.
+So the bundle holds what transformers really runs, and is held to `apply_chat_template` before it is used.
+"""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.tokenization import probes
+from aios_ray.tokenization.bundle import Bundle, Facts
+from aios_ray.tokenization.slots import promote
+from aios_ray.tokenization.spec import TokenizerSpec, text_digest
+from aios_ray.tokenization.style import learn_style
+from aios_ray.tokenization.templates import Refusal, Template
+
+_WITHOUT_TORCH = (
+    "import sys; sys.modules['torch'] = None; from aios_ray.tokenization.resolve import serve; serve()"
+)
+
+
+def resolve(spec: TokenizerSpec) -> Bundle:
+    if "transformers" in sys.modules or spec.trust_remote_code:
+        return _resolve(spec)
+    # transformers imports torch where it finds it, which takes several times as long as all the rest.
+    child = subprocess.run(
+        [sys.executable, "-P", "-c", _WITHOUT_TORCH], input=pickle.dumps(spec), capture_output=True
+    )
+    # Whatever went wrong there happens again here, where it is reported properly.
+    return Bundle.unpacked(child.stdout) if child.returncode == 0 else _resolve(spec)
+
+
+def serve() -> None:
+    answer, sys.stdout = sys.stdout.buffer, sys.stderr
+    answer.write(_resolve(pickle.load(sys.stdin.buffer)).packed())
+    answer.flush()
+
+
+def _resolve(spec: TokenizerSpec) -> Bundle:
+    tokenizer = _load(spec)
+    if spec.template is not None:
+        tokenizer.chat_template = spec.template
+    given = _one_template(tokenizer.chat_template)
+    variables = {**tokenizer.special_tokens_map, **spec.settings.template_args}
+    if spec.settings.add_bos and tokenizer.bos_token is None:
+        raise UsageError(
+            f"add_bos is set, but the tokenizer of {spec.name} has no BOS token. Remove add_bos."
+        )
+    _check_agreement(spec, tokenizer, given, variables)
+    trained = tokenizer.chat_template = given and _as_trained(given, variables, spec)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tokenizer.save_pretrained(folder)
+        tags = spec.settings.reserved_slot_tokens
+        promoted = promote(folder, tags, in_use=f"{trained} {variables}") if tags else {}
+        files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    if trained:
+        files["chat_template.jinja"] = trained.encode()  # Windows would have written other line ends.
+    return Bundle(
+        files,
+        Facts(
+            template_sha256=given and text_digest(given),
+            template_variables=variables,
+            text_bos_id=tokenizer.bos_token_id if spec.settings.add_bos or _adds_bos(tokenizer) else None,
+            eos_id=tokenizer.eos_token_id,
+            end_marker_ids=_end_markers(tokenizer, Template(trained, variables)) if trained else [],
+            promoted=promoted,
+        ),
+    )
+
+
+def _load(spec: TokenizerSpec) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise AiosError(
+                f"The tokenizer of {spec.name} comes with code of its own. "
+                "If you trust that code, set model.trust_remote_code to true."
+            ) from error
+        reason = str(error).strip().partition("\n")[0]
+        raise AiosError(
+            f"Cannot load the tokenizer of {spec.name} ({type(error).__name__}: {reason}). "
+            "Check its files, or set tokenizer.name_or_path to another."
+        ) from error
+    if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
+        raise AiosError(
+            f"The tokenizer of {spec.name} is not built on the `tokenizers` library, so it gives no offsets "
+            "for labels. Set tokenizer.name_or_path to a version that has a tokenizer.json."
+        )
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _one_template(templates: str | dict[str, str] | None) -> str | None:
+    """Of named templates, transformers takes `tool_use` for a conversation with tools, and else `default`."""
+    if not isinstance(templates, dict):
+        return templates or None
+    if not {"default", "tool_use"} <= templates.keys():
+        return templates.get("default")
+    with_tools, default = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return "{% if tools is not none +%}" + with_tools + "{%+ else +%}" + default + "{%+ endif %}"
+
+
+def _as_trained(template: str, variables: dict[str, Any], spec: TokenizerSpec) -> str:
+    """The template with the job's settings written in, so that the exported model is prompted as it learned."""
+    if spec.settings.add_bos:
+        probe = Template(template, variables)
+        texts = []
+        for conversation in probes.CONVERSATIONS:
+            with suppress(Refusal):
+                texts.append(probe.render(conversation))
+        if not any(text.startswith(variables["bos_token"]) for text in texts):
+            template = "{{ bos_token }}" + template
+    for name, value in spec.settings.template_args.items():
+        template = f"{{% set {name} = {name} if {name} is defined else {value!r} +%}}{template}"
+    return template
+
+
+def _adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+
+
+def _end_markers(tokenizer: Any, template: Template) -> list[int]:
+    """The first special token of each closer: generation should stop there."""
+    style = learn_style(template)
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    closers = (
+        tokenizer.encode(closer, add_special_tokens=False) for closer in (style.last_closer, style.closer)
+    )
+    firsts = (next((token for token in closer if token in special), None) for closer in closers)
+    return list(dict.fromkeys(token for token in firsts if token is not None))
+
+
+def _check_agreement(
+    spec: TokenizerSpec, tokenizer: Any, text: str | None, variables: dict[str, Any]
+) -> None:
+    samples = [*probes.TEXTS, " a ".join(map(str, tokenizer.all_special_tokens))]
+    theirs = tokenizer(samples, add_special_tokens=False)["input_ids"]
+    saved = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    agree = theirs == [encoding.ids for encoding in saved.encode_batch(samples, add_special_tokens=False)]
+    if text is not None:
+        started = datetime.now()
+        ours = Template(text, variables, started)
+        for conversation in probes.CONVERSATIONS:
+            with suppress(Refusal):
+                rendered = ours.render(conversation)
+                expected = tokenizer.apply_chat_template(
+                    ours.as_taken(conversation.messages),
+                    tools=conversation.tools,
+                    tokenize=False,
+                    **spec.settings.template_args,
+                )
+                # transformers reads the clock, which may have moved on.
+                agree &= rendered == expected or (
+                    "strftime_now" in text
+                    and Template(text, variables, datetime.now()).render(conversation) == expected
+                )
+    if not agree:
+        raise AiosError(
+            f"The tokenizer of {spec.name} does more than its tokenizer.json and chat template say, so its rows "
+            "cannot be made exactly. Set tokenizer.name_or_path to a plain version of it."
+        )

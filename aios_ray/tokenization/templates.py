@@ -1,0 +1,199 @@
+"""Rendering a chat template: in Jinja2's sandbox as transformers does, and in minijinja for speed."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import minijinja
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
+from jinja2.utils import Namespace
+
+from aios_ray.errors import AiosError
+from aios_ray.sources.samples import Conversation, Message
+from aios_ray.tokenization.probes import CALLING
+
+TEMPLATE_DATE = datetime(2026, 1, 1)
+"""What `strftime_now` sees. The real date would give other tokens every day."""
+
+MAX_OUTPUT_CHARACTERS = 100_000_000
+MAX_RANGE_STEPS = 10_000_000
+_MINIJINJA_FUEL = 50_000_000
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+
+
+class Refusal(Exception):
+    """The template does not render this conversation. The message is the template's own reason."""
+
+
+class Template:
+    def __init__(self, text: str, variables: Mapping[str, Any], date: datetime = TEMPLATE_DATE) -> None:
+        # `with` scopes variables as transformers' `generation` tag does, and both engines know it.
+        self._text = _GENERATION_TAG.sub(r"\1with\2", text)
+        self._globals = {"raise_exception": _refuse, "strftime_now": date.strftime}
+        self._globals |= {"documents": None, **variables}
+        self._sandbox = _Sandbox()
+        try:
+            self._reference = self._sandbox.from_string(self._text, self._globals)
+        except jinja2.TemplateSyntaxError as error:
+            raise AiosError(
+                f"The chat template is not valid Jinja, in line {error.lineno} ({error.message}). "
+                "Correct it, or choose another with tokenizer.chat_template."
+            ) from error
+        # Most templates take a call's arguments as an object, but some only as JSON text.
+        self._arguments_as_text = False
+        if not self._renders(CALLING):
+            self._arguments_as_text = True
+            self._arguments_as_text = self._renders(CALLING)
+
+    def _renders(self, conversation: Conversation) -> bool:
+        try:
+            self.render(conversation)
+        except Refusal:
+            return False
+        return True
+
+    def as_taken(self, messages: list[Message]) -> list[Message]:
+        """`messages`, with the arguments of tool calls in the form that this template takes."""
+        if not self._arguments_as_text:
+            return messages
+        return [
+            {**message, "tool_calls": [_with_text_arguments(call) for call in message["tool_calls"]]}
+            if "tool_calls" in message
+            else message
+            for message in messages
+        ]
+
+    def render(self, conversation: Conversation, prompt: bool = False) -> str:
+        """What `apply_chat_template` gives; with `prompt`, ending in the generation prompt."""
+        self._sandbox.range_steps = 0
+        chunks, size = [], 0
+        try:
+            for chunk in self._reference.generate(
+                messages=[
+                    _with_reasoning_aliases(message) for message in self.as_taken(conversation.messages)
+                ],
+                tools=conversation.tools,
+                add_generation_prompt=prompt,
+            ):
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > MAX_OUTPUT_CHARACTERS:
+                    _runaway()
+        except (Refusal, AiosError, MemoryError):
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way on an odd sample.
+            raise Refusal(f"{type(error).__name__}: {error}") from error
+        return "".join(chunks)
+
+    def fast_renderer(self) -> Callable[[list[Message]], str | None] | None:
+        """minijinja on this template, if it compiles there. It gives None where it fails."""
+        try:
+            engine = minijinja.Environment(
+                templates={"chat": self._text},
+                filters={"tojson": _to_json},
+                tests={"iterable": lambda value: isinstance(value, Iterable)},  # Here `none` would be.
+                globals={**self._globals, "tools": None, "add_generation_prompt": False},
+                trim_blocks=True,
+                lstrip_blocks=True,
+                fuel=_MINIJINJA_FUEL,
+                debug=False,
+            )
+        except minijinja.TemplateError:
+            return None
+
+        def render(messages: list[Message]) -> str | None:
+            try:
+                return engine.render_template("chat", messages=messages)
+            except (minijinja.TemplateError, Refusal, TypeError):
+                return None
+
+        return render
+
+
+def reasoning_of(message: Message) -> Any:
+    return next((message[field] for field in REASONING_FIELDS if field in message), None)
+
+
+def _with_reasoning_aliases(message: Message) -> Message:
+    """transformers offers reasoning under both names that templates look for."""
+    if len(message) == 2 or (reasoning := reasoning_of(message)) is None:
+        return message
+    return {"thinking": reasoning} | message | {"reasoning_content": reasoning}
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    return {**call, "function": {**call["function"], "arguments": _to_json(call["function"]["arguments"])}}
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise Refusal(str(reason))
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _runaway() -> NoReturn:
+    raise AiosError(
+        f"The chat template writes over {MAX_OUTPUT_CHARACTERS:,} characters, or counts over "
+        f"{MAX_RANGE_STEPS:,} steps, for one sample. Correct it, or choose another with tokenizer.chat_template."
+    )
+
+
+class _BoundedNamespace(Namespace):
+    """A namespace is the only place where a loop can keep a value that grows."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            _refuse(f"a namespace cannot hold {name}")
+        if isinstance(value, str | list) and len(value) > MAX_OUTPUT_CHARACTERS:
+            _runaway()
+        super().__setitem__(name, value)
+
+
+def _namespace(*sources: Any, **values: Any) -> Namespace:
+    namespace = _BoundedNamespace()
+    for name, value in dict(*sources, **values).items():
+        namespace[name] = value
+    return namespace
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        self.range_steps = 0
+        self.filters["tojson"] = _to_json
+        self.globals.update(range=self._range, namespace=_namespace)
+
+    def _range(self, *arguments: int) -> range:
+        steps = safe_range(*arguments)
+        self.range_steps += len(steps)
+        if self.range_steps > MAX_RANGE_STEPS:
+            _runaway()
+        return steps
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**":
+            size = abs(right) * 1000
+        else:
+            sizes = [len(side) if isinstance(side, str | list | tuple) else side for side in (left, right)]
+            size = 0 if sizes == [left, right] else sizes[0] * sizes[1]
+        if size > MAX_OUTPUT_CHARACTERS:
+            _runaway()
+        return super().call_binop(context, operator, left, right)
