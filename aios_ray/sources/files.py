@@ -16,6 +16,10 @@ from aios_ray.sources.memory import Recall, remembering
 from aios_ray.storage import Changed, open_storage
 
 
+class Unseen(AiosError):
+    """This node does not have a file or folder that the driver has."""
+
+
 @dataclass(frozen=True)
 class File(ABC):
     name: str
@@ -119,7 +123,7 @@ def _opened(name: str, if_missing: str) -> Iterator[BinaryIO]:
         with Path(name).open("rb") as file:
             yield file
     except FileNotFoundError as error:
-        raise AiosError(f"Cannot find {name}. {if_missing}") from error
+        raise Unseen(f"Cannot find {name}. {if_missing}") from error
     except OSError as error:
         raise AiosError(
             f"Cannot read {name}: {error.strerror}. Check the file and its permissions."

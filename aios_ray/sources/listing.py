@@ -1,14 +1,21 @@
-"""From a source to its pieces."""
+"""From a source to its files, and so to its pieces."""
 
 import glob
+import os
 from pathlib import Path
 
-from aios_ray.errors import AiosError
+from aios_ray.errors import AiosError, UsageError
 from aios_ray.job.source import Source
-from aios_ray.sources import names
-from aios_ray.sources.files import local_file
-from aios_ray.sources.memory import remembering
+from aios_ray.sources import names, selection
+from aios_ray.sources.blocks.info import JOURNAL, read_info
+from aios_ray.sources.blocks.survey import RAW, block_keys, damaged_block
+from aios_ray.sources.directory import directory_files
+from aios_ray.sources.files import File
 from aios_ray.sources.pieces import Piece, cut
+from aios_ray.sources.trees.base import Tree
+from aios_ray.sources.trees.local import LocalTree
+from aios_ray.sources.trees.stored import StoredTree
+from aios_ray.storage import is_uri, open_storage
 from aios_ray.tasks import RunTasks, run_directly
 
 
@@ -20,14 +27,124 @@ def list_pieces(
     storage: str = "",
     run_tasks: RunTasks = run_directly,
 ) -> list[Piece]:
-    pattern = f"{source.path}/**" if Path(source.path).is_dir() else source.path
-    paths = sorted(glob.glob(pattern, recursive=True), key=names.order)  # noqa: PTH207
-    with remembering() as recall:
-        files = [
-            local_file(Path(path), format, names.compression_of(path), recall)
-            for path in paths
-            if (format := source.format or names.format_of(path))
-        ]
+    """The source's pieces in row order: files sorted by path, samples in file order.
+
+    With `auto_preprocess`, a local directory gets blocks, unless this is a `dry_run`. Nothing in the
+    job's `storage` is data.
+    """
+    if not is_uri(source.path) and Path(source.path).is_dir():
+        files = directory_files(source, auto_preprocess, dry_run, storage, run_tasks)
+    else:
+        files = files_in_place(source, storage)
     if not files:
-        raise AiosError(f"No data files match {source.path}. Correct the path.")
-    return cut(files)
+        raise AiosError(f"No samples found in {source.path}: no data file matches. {selection.FORMATS_HINT}")
+    if pieces := cut(files):
+        return pieces
+    raise AiosError(f"No samples found in {source.path}: there are only empty files. Correct the path.")
+
+
+def files_in_place(source: Source, storage: str = "") -> list[File]:
+    """For any source but a local directory."""
+    if source.path.startswith("hf://"):
+        return _on_the_hub(source)
+    if source.path.startswith(("http://", "https://")):
+        raise UsageError(
+            "A source cannot be a web address. Download it, or write a Hub dataset as hf://OWNER/NAME."
+        )
+    return _in_a_bucket(source, storage) if is_uri(source.path) else _on_disk(source, storage)
+
+
+def _on_disk(source: Source, storage: str) -> list[File]:
+    path = Path(source.path)
+    if path.is_file() or path.is_symlink():
+        return _named(LocalTree(path.parent, keys=[path.name]), [path.name], source)
+    if path.exists():
+        raise AiosError(
+            f"{path} is a pipe or a device, which cannot be read twice. Save its content in a file."
+        )
+    # The folders that exist are taken literally, whatever characters their names hold.
+    root = next((folder for folder in path.parents if folder.is_dir()), path.parent)
+    pattern = path.relative_to(root).as_posix()
+    if names.is_glob(pattern):
+        found = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (Path.glob skips linked folders)
+        keys = {key.replace(os.sep, "/") for key in found if not (root / key).is_dir()}
+        if keys:
+            tree = LocalTree(root, storage, list(keys))
+            return _matched(tree, tree.keys, source)
+    if (root / RAW).is_dir() and any((root / RAW).glob(pattern)):
+        raise AiosError(
+            f"{path} was moved to {root / RAW / pattern} when blocks were made. Correct the path."
+        )
+    if names.is_glob(pattern):
+        raise AiosError(
+            f"No file matches {path}. Correct the pattern; `**` stands for any number of folders."
+        )
+    raise AiosError(f"{path} does not exist. Correct the path; a Hub dataset is written hf://OWNER/NAME.")
+
+
+def _in_a_bucket(source: Source, storage: str) -> list[File]:
+    scheme, _, rest = source.path.partition("://")
+    bucket, *steps = rest.rstrip("/").split("/")
+    fixed = next((n for n, step in enumerate(steps) if names.is_glob(step)), len(steps))
+    if steps and not source.path.endswith("/") and "*" not in rest:
+        folder = "/".join([f"{scheme}://{bucket}", *steps[:-1]])
+        if (entry := open_storage(folder).head(steps[-1])) and entry.size:
+            return _named(StoredTree(folder, entries=[entry]), [entry.key], source)
+    tree = StoredTree("/".join([f"{scheme}://{bucket}", *steps[:fixed]]), storage)
+    if pattern := "/".join(steps[fixed:]):
+        return _matched(tree, [key for key in tree.keys if names.matches(key, pattern)], source)
+    return _folder(tree, source)
+
+
+def _on_the_hub(source: Source) -> list[File]:
+    from aios_ray.sources.trees.hub import HubTree, parse_address
+
+    repo, revision, inside = parse_address(source.path, source.revision)
+    tree = HubTree(repo, revision)
+    if inside in tree.keys:
+        return _named(tree, [inside], source)
+    if inside:
+        pattern = inside if names.is_glob(inside) else f"{inside}/**"
+        return _matched(tree, [key for key in tree.keys if names.matches(key, pattern)], source)
+    if not selection.data_keys(tree.keys, source.format) and any(key.endswith(".py") for key in tree.keys):
+        raise AiosError(
+            f"{source.path} has a loading script and no data files, and scripts are never run. If the Hub "
+            "has converted it, set `revision: refs/convert/parquet`."
+        )
+    return _folder(tree, source, is_hugging_face=True)
+
+
+def _folder(tree: Tree, source: Source, is_hugging_face: bool = False) -> list[File]:
+    if JOURNAL in tree.keys:
+        raise AiosError(f"The blocks in {tree.uri} are incomplete. Run `aios preprocess-dataset` again.")
+    keys = selection.data_keys(tree.keys, source.format)
+    # Whether our blocks still follow raw/ cannot be told from here, and raw/ gives the same rows.
+    info = read_info(tree) if names.block_key(0) in tree.keys else None
+    if info and (
+        info.ascii_only or not info.format_version or not any(k.startswith(f"{RAW}/") for k in keys)
+    ):
+        if damage := damaged_block(tree, info):
+            raise AiosError(f"{tree.uri} is incomplete: {damage}. Copy it again.")
+        return _named(tree, block_keys(info), source.model_copy(update={"format": None}))
+    keys = selection.select(tree, keys, source, is_hugging_face)
+    selection.report_skipped(tree, tree.keys, keys)
+    if not source.split:
+        selection.warn_of_test_files(tree, keys)
+    return tree.files(keys, source.format)
+
+
+def _matched(tree: Tree, keys: list[str], source: Source) -> list[File]:
+    """A pattern has chosen the files, so `format` only says how to read them."""
+    data = (
+        [key for key in keys if not names.is_companion(key)] if source.format else selection.data_keys(keys)
+    )
+    selection.report_skipped(tree, keys, data)
+    return _named(tree, data, source)
+
+
+def _named(tree: Tree, keys: list[str], source: Source) -> list[File]:
+    if source.subset:
+        raise UsageError(f"{source.path} names files, which have no subsets. Remove `subset`.")
+    if keys and source.split and (len(keys) > 1 or source.split != "train"):
+        keys = selection.of_split(tree, keys, source.split)
+    return tree.files(keys, source.format)

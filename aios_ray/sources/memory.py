@@ -6,35 +6,47 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from aios_ray import folders
 
-Recall = Callable[[str, str, Callable[[], str]], str]
-"""`recall(subject, version, work_out)` calls `work_out` unless the answer for that version is known."""
+
+class Recall:
+    """One answer per subject, good for one version of it."""
+
+    def __init__(self, database: sqlite3.Connection | None) -> None:
+        self.learned: list[tuple[str, str, str]] = []
+        self._database = database
+
+    def __call__(self, subject: str, version: str, work_out: Callable[[], str]) -> str:
+        answer = self.known(subject, version)
+        if answer is None:
+            answer = work_out()
+            self.learn(subject, version, answer)
+        return answer
+
+    def known(self, subject: str, version: str) -> str | None:
+        if self._database:
+            with suppress(sqlite3.Error):
+                query = "SELECT answer FROM answers WHERE subject = ? AND version = ?"
+                # Escaped, because a path need not be valid Unicode.
+                for (answer,) in self._database.execute(query, (ascii(subject), version)).fetchall():
+                    return answer
+        return None
+
+    def learn(self, subject: str, version: str, answer: str) -> None:
+        self.learned.append((ascii(subject), version, answer))
 
 
 @contextmanager
 def remembering() -> Iterator[Recall]:
     """Every answer can be worked out again, so a memory that is damaged or read-only only costs time."""
-    learned: list[tuple[str, str, str]] = []
     database = None
-
-    def recall(subject: str, version: str, work_out: Callable[[], str]) -> str:
-        subject = ascii(subject)  # A path need not be valid Unicode.
-        if database:
-            with suppress(sqlite3.Error):
-                query = "SELECT answer FROM answers WHERE subject = ? AND version = ?"
-                for (known,) in database.execute(query, (subject, version)).fetchall():
-                    return known
-        answer = work_out()
-        learned.append((subject, version, answer))
-        return answer
-
     with ExitStack() as stack:
         with suppress(OSError, sqlite3.Error):
             path = folders.scratch("sources") / "answers-1.sqlite"
             database = stack.enter_context(closing(sqlite3.connect(path)))
             database.execute("CREATE TABLE IF NOT EXISTS answers (subject PRIMARY KEY, version, answer)")
+        recall = Recall(database)
         try:
             yield recall
         finally:
-            if database and learned:
+            if database and recall.learned:
                 with suppress(sqlite3.Error), database:
-                    database.executemany("REPLACE INTO answers VALUES (?, ?, ?)", learned)
+                    database.executemany("REPLACE INTO answers VALUES (?, ?, ?)", recall.learned)

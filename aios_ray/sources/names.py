@@ -23,7 +23,7 @@ _FORMATS = {
     "feather": "arrow",
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
-_BLOCK = re.compile(r"(?:^|(?<=/))block_(0|[1-9][0-9]*)/samples\.txt$")
+_BLOCK = re.compile(r"(?<![^/\\])block_(0|[1-9][0-9]*)[/\\]samples\.txt$")
 _COMPANION = re.compile(
     r"""
       (readme|licen[cs]e|copying|notice|changelog)([-_.].*)?\.(txt|text|md|rst)
@@ -45,10 +45,15 @@ def format_of(key: str) -> str | None:
     """One of the job file's formats, or `block`."""
     if block_number(key) is not None:
         return "block"
-    _, *suffixes = key.rpartition("/")[2].lower().split(".")
+    _, *suffixes = re.split(r"[/\\]", key)[-1].lower().split(".")
     if compression_of(key) and suffixes:
         suffixes.pop()
     return _FORMATS.get(suffixes[-1]) if suffixes else None
+
+
+def agrees(key: str, format: str | None) -> bool:
+    """Whether the name says what `format`, if given, says. One reader serves .json and .jsonl."""
+    return not format or str(format_of(key)).removesuffix("l") == format.removesuffix("l")
 
 
 def block_key(number: int) -> str:
@@ -58,6 +63,16 @@ def block_key(number: int) -> str:
 def block_number(key: str) -> int | None:
     match = _BLOCK.search(key)
     return int(match[1]) if match else None
+
+
+def blocks_folder(key: str) -> str | None:
+    """For a block, the prefix of the dataset that it belongs to."""
+    match = _BLOCK.search(key)
+    return key[: match.start()] if match else None
+
+
+def is_archive(key: str) -> bool:
+    return re.search(r"\.(zip|7z|rar|tgz|tar(\.\w+)?|xlsx?|ods)$", key, re.IGNORECASE) is not None
 
 
 def is_hidden(name: str) -> bool:

@@ -60,7 +60,7 @@ class PieceReader:
             self.units.append(place)
         # The short end of a file or of a run of blocks says nothing about the whole.
         first = self._piece.parts[0]
-        is_end = first.continues or names.block_number(first.name.replace("\\", "/"))
+        is_end = first.continues or names.block_number(first.name)
         if unknown and not understood and not is_end:
             self._ask_for_columns(*unknown[0])
 
@@ -70,7 +70,7 @@ class PieceReader:
 
 
 def read_records(piece: Piece, options: dict[str, Any] | None = None) -> Iterator[Record | None]:
-    """The record behind each sample of `PieceReader`: `{"text": ...}` for a line of text, None if unreadable."""
+    """The record behind each sample of `PieceReader`; `{"text": ...}` for a text, None if unreadable."""
     for part in piece.parts:
         with formats.explained(part):
             for _, item in formats.items(part, float):

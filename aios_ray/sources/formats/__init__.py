@@ -1,6 +1,6 @@
 """From the bytes of a part to its records and texts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from aios_ray.errors import AiosError
@@ -48,7 +48,7 @@ def _units_before(part: Part) -> int:
 
 
 def _json(part: Part, number: type) -> Items:
-    parse = block_lines.read if part.file.format == "block" else records.parse
+    parse: Callable[[str, type], Item] = block_lines.read if part.file.format == "block" else records.parse
     texts: Iterator[tuple[int, str | None]] = lines.numbered(part)
     if part.file.format != "block" and not part.continues:
         head = next(streams.chunks(part.file, 0, 1), b"")

@@ -46,6 +46,13 @@ class Seekable(io.RawIOBase):
     def __init__(self, file: File) -> None:
         self._file = file
         self._position = 0
+        self._held_at, self._held = 0, b""
+
+    def hold(self, start: int, end: int) -> None:
+        """Fetch a range in one request, so that the many small reads within it make none."""
+        end = min(end, start + 2 * _REQUEST_BYTES, self._file.size)
+        if 0 <= start < end:
+            self._held_at, self._held = start, self._file.read(start, end)
 
     def readable(self) -> bool:
         return True
@@ -59,7 +66,10 @@ class Seekable(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         end = min(self._position + len(buffer), self._file.size)
-        data = self._file.read(self._position, end) if end > self._position else b""
+        if self._held_at <= self._position <= end <= self._held_at + len(self._held):
+            data = self._held[self._position - self._held_at : end - self._held_at]
+        else:
+            data = self._file.read(self._position, end) if end > self._position else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -117,5 +127,5 @@ def _decompressed(file: File) -> Iterator[bytes]:
                 yield chunk
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise Fault(
-            f"it is cut short or corrupt as a {file.compression} archive ({error}). Download or copy it again."
+            f"it is cut short or corrupt as a {file.compression} archive ({error}). Get a new copy."
         ) from error

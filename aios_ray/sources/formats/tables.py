@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,34 +33,46 @@ def rows(part: Part) -> Iterator[tuple[int, Record]]:
 
 
 def rows_before(part: Part) -> int:
-    return sum(group.num_rows for start, group in _row_groups(_open_parquet(part)) if start < part.start)
+    file = _open_parquet(streams.Seekable(part.file))
+    return sum(group.rows for group in _row_groups(file) if group.start < part.start)
 
 
-def _open_parquet(part: Part) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        streams.Seekable(part.file),
-        buffer_size=_BATCH_BYTES,
-        pre_buffer=False,
-        page_checksum_verification=True,
-    )
+class _RowGroup(NamedTuple):
+    number: int
+    rows: int
+    start: int
+    end: int
+    expanded_bytes: int
 
 
-def _row_groups(file: pq.ParquetFile) -> Iterator[tuple[int, pq.RowGroupMetaData]]:
-    """Each with the sum of the sizes before it: unlike the stored offsets, that is surely in order."""
+def _open_parquet(source: streams.Seekable) -> pq.ParquetFile:
+    return pq.ParquetFile(source, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
+
+
+def _row_groups(file: pq.ParquetFile) -> Iterator[_RowGroup]:
     start = 0
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
-        yield start, group
-        start += sum(group.column(column).total_compressed_size for column in range(group.num_columns))
+        if group.num_rows and group.num_columns:
+            columns = [group.column(column) for column in range(group.num_columns)]
+            # Never backwards, so that pieces keep the rows in order however the file is laid out.
+            start = max(start, columns[0].dictionary_page_offset or columns[0].data_page_offset)
+            end = columns[-1].data_page_offset + columns[-1].total_compressed_size
+            yield _RowGroup(number, group.num_rows, start, end, group.total_byte_size)
 
 
 def _parquet(part: Part) -> Iterator[pa.RecordBatch]:
-    file = _open_parquet(part)
-    for number, (start, group) in enumerate(_row_groups(file)):
-        if group.num_rows and part.start <= min(start, part.file.size - 1) < part.end:
-            check_expansion(part.file.size, group.total_byte_size)
-            fitting = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-            yield from file.iter_batches(min(max(fitting, 1), _BATCH_ROWS), [number], use_threads=False)
+    source = streams.Seekable(part.file)
+    file = _open_parquet(source)
+    own = [
+        group for group in _row_groups(file) if part.start <= min(group.start, part.file.size - 1) < part.end
+    ]
+    if own:
+        source.hold(own[0].start, own[-1].end)
+    for group in own:
+        check_expansion(part.file.size, group.expanded_bytes)
+        fitting = _BATCH_BYTES * group.rows // max(group.expanded_bytes, 1)
+        yield from file.iter_batches(min(max(fitting, 1), _BATCH_ROWS), [group.number], use_threads=False)
 
 
 def _arrow(part: Part) -> Iterator[pa.RecordBatch]:

@@ -61,12 +61,12 @@ class Shapes:
         """What to tell the user when no record has a known shape."""
         found = f"The columns found are {_listed(tuple(record))}."
         if absent := [name for part, name in self._columns.items() if part in _NAMES and name not in record]:
-            return f"`columns` names {_listed(tuple(absent))}, which the records do not have. {found} Correct it."
+            return f"`columns` names {_listed(tuple(absent))}, which the records lack. {found} Correct it."
         texts = [key for key, value in record.items() if isinstance(value, str)]
         lists = [key for key, value in record.items() if isinstance(value, list)]
         first, second = (_in_yaml(name) for name in [*texts, "COLUMN", "COLUMN"][:2])
         return (
-            f"the records have no known shape. {found} Say which holds what, with one of these beside `path`:\n"
+            f"the records have no known shape. {found} Add one of these beside `path`:\n"
             f"  columns: {{prompt: {first}, completion: {second}}}\n"
             f"  columns: {{text: {first}}}\n"
             f"  columns: {{messages: {_in_yaml(lists[0]) if lists else 'COLUMN'}}}"

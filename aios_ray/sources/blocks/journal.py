@@ -1,0 +1,200 @@
+"""Changing a directory all at once, whenever the process is killed.
+
+New files are first written in the work folder. The change is then a list of renames, recorded in the
+journal before the first is made. No rename replaces anything, so making them again is harmless, and the
+next process finishes the list.
+"""
+
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+from aios_ray import console
+from aios_ray.errors import AiosError
+from aios_ray.sources.blocks.info import FORMAT, INFO, JOURNAL, WORK
+from aios_ray.sources.trees.local import LocalTree
+from aios_ray.storage import Directory, Entry, Storage
+from aios_ray.storage.base import checked
+
+LEASE = ".aios-lease"
+
+T = TypeVar("T")
+Rename = tuple[str, str]
+
+
+def if_undisturbed(root: Path, look: Callable[[], T]) -> T | None:
+    """What `look` finds without taking a turn, or None if another process was at work meanwhile."""
+
+    def state() -> tuple[bool, Entry | None]:
+        """Every change ends with a new dataset_info.json."""
+        return (root / WORK).exists() or any((root / LEASE).glob("*.json")), Directory(root).head(INFO)
+
+    is_unsettled, _ = before = state()
+    if is_unsettled:
+        return None
+    try:
+        found = look()
+    except AiosError:
+        if state() == before:
+            raise
+        return None
+    return found if state() == before else None
+
+
+@contextmanager
+def turn(storage: Storage) -> Iterator[Callable[[], None]]:
+    """Be the only one to change the blocks in `storage`. Yields a check that this still holds."""
+    from aios_ray.storage.lease import Holder, Lease
+
+    told: list[Holder] = []
+
+    def keep_waiting(holder: Holder) -> bool:
+        if not told:
+            told.append(holder)
+            console.note(f"Waiting for process {holder.pid} on {holder.host} to finish with {storage.uri}.")
+        return True
+
+    def check() -> None:
+        if not lease.ticket.holds(storage):
+            raise AiosError(
+                f"Another process took over {storage.uri} while this one stood still. Run it again."
+            )
+
+    with Lease(storage, LEASE) as lease:
+        lease.acquire(keep_waiting)
+        yield check
+
+
+class Change:
+    """The renames that will make a directory what it should be."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.folder = root / WORK / uuid.uuid4().hex
+        """For new files. It is this process's own, even if another takes over its turn."""
+        self._renames: list[Rename] = []
+        self._kept_folders: list[str] = []
+
+    def add(self, staged: Path, key: str) -> None:
+        self._renames.append((staged.relative_to(self.root).as_posix(), key))
+
+    def remove(self, key: str) -> None:
+        self._renames.append((key, f"{WORK}/{self.folder.name}/old-{len(self._renames)}"))
+
+    def move(self, tree: LocalTree, moves: Mapping[str, str]) -> None:
+        """Move files, and point every link that they would break at the right place."""
+        relinked = {key for key in tree.links if self._relink(tree, key, moves)}
+        self._renames += ((old, new) for old, new in moves.items() if old not in relinked)
+
+    def commit(self) -> None:
+        """Make all the renames or, if one fails, none."""
+        journal = {"format": FORMAT, "renames": self._renames, "kept_folders": self._kept_folders}
+        Directory(self.root).put(JOURNAL, json.dumps(journal).encode())
+        made: list[Rename] = []
+        existing = {
+            folder for _, new in self._renames for folder in _folders(new) if (self.root / folder).is_dir()
+        }
+        try:
+            for old, new in self._renames:
+                if not _rename(self.root, old, new):
+                    raise FileExistsError(
+                        errno.EEXIST, "another program changed it just now", self.root / old
+                    )
+                made.append((old, new))
+        except OSError:
+            for old, new in reversed(made):
+                _rename(self.root, new, old)
+            _prune(self.root, (new for _, new in self._renames), existing)
+            (self.root / JOURNAL).unlink()
+            raise
+        _prune(self.root, (old for old, _ in made), self._kept_folders)
+        (self.root / JOURNAL).unlink()
+
+    def _relink(self, tree: LocalTree, key: str, moves: Mapping[str, str]) -> bool:
+        link, home = self.root / key, moves.get(key, key)
+        written = link.readlink()
+        pointed = link.parent / written
+        # Only the folder is resolved, so that a link to a link stays one.
+        target = Path(os.path.realpath(pointed.parent), pointed.name)
+        folder = tree.inside(pointed.parent)
+        inside = None if folder is None else f"{folder}/{pointed.name}".lstrip("/")
+        if link.is_dir() and (kept := tree.inside(link)):
+            self._kept_folders.append(kept)
+        if inside and inside in moves:
+            target = self.root.resolve() / moves[inside]
+        elif home == key or written.is_absolute():
+            return False
+        new_folder = os.path.realpath((self.root / home).parent)
+        staged = self.folder / f"link-{len(self._renames)}"
+        staged.symlink_to(
+            target if written.is_absolute() else os.path.relpath(target, new_folder), link.is_dir()
+        )
+        self.remove(key)
+        self.add(staged, home)
+        return True
+
+
+@contextmanager
+def changing(root: Path) -> Iterator[Change]:
+    """Only within a turn."""
+    change = Change(root)
+    try:
+        change.folder.mkdir(parents=True)
+        yield change
+    finally:
+        if not (root / JOURNAL).exists():
+            shutil.rmtree(root / WORK, ignore_errors=True)
+
+
+def settle(root: Path) -> None:
+    """Finish the change that a killed process had begun, and clear away what it left. Only within a turn."""
+    if (root / JOURNAL).exists():
+        console.note(f"Finishing the interrupted preprocessing of {root}.")
+        renames, kept_folders = _read_journal(root)
+        for old, new in renames:
+            _rename(root, old, new)
+        _prune(root, (old for old, _ in renames), kept_folders)
+        (root / JOURNAL).unlink()
+    shutil.rmtree(root / WORK, ignore_errors=True)
+
+
+def _read_journal(root: Path) -> tuple[list[Rename], list[str]]:
+    try:
+        journal = json.loads((root / JOURNAL).read_bytes())
+        if journal["format"] > FORMAT:
+            raise AiosError(
+                f"{root / JOURNAL} has format {journal['format']}, from a newer aios-ray. Upgrade."
+            )
+        return [(checked(old), checked(new)) for old, new in journal["renames"]], list(
+            journal["kept_folders"]
+        )
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise AiosError(
+            f"The blocks in {root} are incomplete, and {JOURNAL} does not say how to finish them. "
+            f"Remove {WORK} and the blocks, then make them again."
+        ) from None
+
+
+def _rename(root: Path, old: str, new: str) -> bool:
+    if not os.path.lexists(root / old) or os.path.lexists(root / new):
+        return False
+    (root / new).parent.mkdir(parents=True, exist_ok=True)
+    (root / old).rename(root / new)
+    return True
+
+
+def _folders(key: str) -> list[str]:
+    return [folder.as_posix() for folder in PurePosixPath(key).parents[:-1]]
+
+
+def _prune(root: Path, keys: Iterable[str], kept: Iterable[str]) -> None:
+    """Remove the folders above `keys` that are empty now."""
+    for folder in sorted({folder for key in keys for folder in _folders(key)}.difference(kept), reverse=True):
+        with suppress(OSError):
+            (root / folder).rmdir()

@@ -1,0 +1,49 @@
+"""From a line of a block back to the raw file and place that it came from."""
+
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from aios_ray.errors import AiosError
+from aios_ray.sources import formats, names
+from aios_ray.sources.blocks.convert import Tally, block_lines_of
+from aios_ray.sources.blocks.info import INFO, read_info
+from aios_ray.sources.files import LocalFile
+from aios_ray.sources.pieces import Part
+from aios_ray.sources.trees.local import LocalTree
+
+
+def locate(part: Part, place: int) -> str:
+    """Such as `chat.jsonl, line 7`, for a place counted from the start of the part's file."""
+    origin = trace(part.name, part.identity, place) if isinstance(part.file, LocalFile) else None
+    return origin or f"{part.name}, {part.unit} {place}"
+
+
+def trace(name: str, identity: str, line: int) -> str | None:
+    """The raw file and place of a line of the block `name`. It reads one piece of that file again.
+
+    None for a file that is not one of our blocks, and once the block or the raw file has changed.
+    """
+    number = names.block_number(name)
+    if number is None:
+        return None
+    with suppress(AiosError):
+        tree = LocalTree(Path(name).parent.parent, keys=[INFO])
+        info = read_info(tree)
+        if not info or info.block_identities[number : number + 1] != [identity]:
+            return None
+        skip = number * info.samples_per_block + line - 1
+        for raw in info.raw_files:
+            before = 0
+            for span in raw.ranges:
+                if skip < span.samples:
+                    [file] = tree.files([raw.path])
+                    part = Part(file, span.start, span.end)
+                    if file.identity != raw.identity:
+                        return None
+                    with formats.explained(part):
+                        for place, _ in islice(block_lines_of(part, info.ascii_only, Tally()), skip, None):
+                            return f"{part.name}, {part.unit} {before + place}"
+                skip -= span.samples
+                before += span.units
+    return None

@@ -1,0 +1,123 @@
+"""`aios preprocess-dataset`: making blocks by hand."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from aios_ray import console, folders
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job.source import Source
+from aios_ray.sources import names, selection
+from aios_ray.sources.blocks import journal, making
+from aios_ray.sources.blocks.info import INFO, JOURNAL, SAMPLES_PER_BLOCK, Info, is_foreign, read_info
+from aios_ray.sources.blocks.survey import RAW, Survey, changes, damaged_block
+from aios_ray.sources.blocks.writer import Input, Layout
+from aios_ray.sources.directory import kept_layout, raw_files
+from aios_ray.sources.listing import files_in_place
+from aios_ray.sources.trees.base import Tree
+from aios_ray.sources.trees.local import LocalTree
+from aios_ray.sources.trees.stored import StoredTree
+from aios_ray.storage import Directory, is_uri, open_storage
+from aios_ray.tasks import RunTasks, run_directly
+
+
+@dataclass(frozen=True)
+class Request:
+    block_size: int | None = None
+    ascii_only: bool = False
+    overwrite: bool = False
+
+    def layout(self, info: Info | None, location: str) -> Layout:
+        """Blocks that are only refreshed keep their layout."""
+        if self.overwrite or not info:
+            return Layout(self.block_size or SAMPLES_PER_BLOCK, self.ascii_only)
+        if self.block_size not in (None, info.samples_per_block) or (self.ascii_only and not info.ascii_only):
+            raise UsageError(
+                f"{location} is already preprocessed, with --block-size {info.samples_per_block}"
+                f"{' --ascii-only' if info.ascii_only else ''}. Add --overwrite to make the blocks anew."
+            )
+        return kept_layout(info)
+
+
+def preprocess(path: str, request: Request, run_tasks: RunTasks = run_directly) -> tuple[Info, bool]:
+    """Give the directory `path` its blocks. Returns their description, and whether they were made now."""
+    root, storage = Path(path), folders.default_storage()
+    if is_uri(path) or not root.is_dir():
+        if not is_uri(path) and not root.exists() and not names.is_glob(path):
+            raise AiosError(f"{path} does not exist. Correct the path.")
+        raise UsageError(
+            f"{path} is not a local directory, so it needs no blocks. To make some, add --output."
+        )
+
+    def look() -> tuple[Survey, str | None]:
+        """Also gives the reason to make blocks, if there is one."""
+        survey = Survey(LocalTree(root, storage))
+        request.layout(survey.info, path)
+        reason = "--overwrite was given" if request.overwrite else survey.outdated()
+        if reason and (obstacle := survey.must_stay()):
+            raise AiosError(
+                f"{path} is left as it is, because {obstacle}. A job reads it in place; to write blocks "
+                "elsewhere, add --output."
+            )
+        return survey, reason
+
+    survey, reason = journal.if_undisturbed(root, look) or (None, None)
+    if survey and survey.info and not reason:
+        return survey.info, False
+    with making.failing_clearly(), journal.turn(Directory(root)) as check_turn:
+        journal.settle(root)
+        survey, reason = look()
+        if survey.info and not reason:
+            return survey.info, False
+        if survey.info:
+            console.note(f"Making the blocks of {root} anew, because {reason}.")
+        selection.report_skipped(survey.tree, survey.tree.keys, survey.homes)
+        return making.make_in_place(survey, request.layout(survey.info, path), run_tasks, check_turn), True
+
+
+def export(path: str, output: str, request: Request, run_tasks: RunTasks = run_directly) -> tuple[Info, bool]:
+    """Write the blocks of any source to the directory or URI `output`, and leave the source untouched."""
+    source, storage = Source(path=path), open_storage(output)
+    inner, outer = (
+        uri if is_uri(uri) else Path(uri).resolve().as_posix() for uri in (storage.uri, source.path)
+    )
+    if f"{inner}/".startswith(f"{outer.rstrip('/')}/"):
+        raise UsageError(
+            f"--output lies inside {path}, where the blocks would be read as data. Choose another."
+        )
+    with making.failing_clearly():
+        if not is_uri(source.path) and Path(source.path).is_dir():
+            files = raw_files(source, folders.default_storage())
+        else:
+            files = files_in_place(source, folders.default_storage())
+        keys = [file.name.removeprefix(source.path).replace("\\", "/").lstrip("/") for file in files]
+        with journal.turn(storage) as check_turn:
+            return _export(Input(source.path, keys, files), storage.uri, request, run_tasks, check_turn)
+
+
+def _export(
+    raw: Input, output: str, request: Request, run_tasks: RunTasks, check_turn: Callable[[], None]
+) -> tuple[Info, bool]:
+    if not is_uri(output):
+        journal.settle(Path(output))
+    target: Tree = StoredTree(output) if is_uri(output) else LocalTree(Path(output))
+    unfinished = JOURNAL in target.keys
+    info = None if unfinished else read_info(target)
+    if is_foreign(target):
+        raise UsageError(f"{target.url(INFO)} belongs to another program. Choose another --output.")
+    if any(key.startswith(f"{RAW}/") for key in target.keys):
+        raise UsageError(
+            f"{output} has a {RAW}/ of its own, which its blocks follow. Choose another --output."
+        )
+    layout = request.layout(info, output)
+    if not (request.overwrite or unfinished):
+        is_ours = info and info.format_version and info.dataset_name == raw.name
+        if not is_ours and any(names.blocks_folder(key) == "" for key in target.keys):
+            raise UsageError(
+                f"{output} holds the blocks of another dataset. Add --overwrite to replace them."
+            )
+        if info and not (damaged_block(target, info) or changes(info, list(raw.keys), list(raw.files))):
+            return info, False
+    if isinstance(target, LocalTree):
+        return making.make_in_directory(raw, target, layout, run_tasks, check_turn, {}), True
+    return making.make_in_bucket(raw, target, layout, run_tasks, check_turn), True

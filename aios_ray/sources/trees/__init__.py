@@ -1,0 +1,1 @@
+"""The files under a folder: on disk, in an object store or on the Hub."""

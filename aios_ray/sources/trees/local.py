@@ -1,0 +1,85 @@
+"""The files under a directory."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from aios_ray.errors import AiosError
+from aios_ray.sources import names
+from aios_ray.sources.files import File, local_file
+from aios_ray.sources.memory import Recall
+from aios_ray.sources.trees.base import Tree, storage_prefixes
+from aios_ray.storage import is_uri
+
+_NOT_DATA_FOLDER = {"tokenizer_config.json", "tokenizer.json", "pyvenv.cfg"}
+_JOB_FILE_BYTES = 32 << 10
+
+
+class LocalTree(Tree):
+    def __init__(self, root: Path, storage: str = "", keys: list[str] | None = None) -> None:
+        """Without `keys`, all files are listed but hidden ones and those of the job's `storage`."""
+        self.root = root
+        self.uri = str(root)
+        self.links: list[str] = []
+        """The symbolic links in the directory itself, to files and to folders."""
+        self._real_root = root.resolve()
+        self._storage = storage_prefixes(
+            self.inside(Path(storage)) if storage and not is_uri(storage) else None
+        )
+        found = self._walk(root, "", (self._real_root,)) if keys is None else keys
+        self.keys = sorted((key for key in found if not key.startswith(self._storage)), key=names.order)
+
+    def url(self, key: str) -> str:
+        return str(self.root / key)
+
+    def file(self, key: str, format: str, recall: Recall) -> File:
+        return local_file(self.root / key, format, names.compression_of(key), recall)
+
+    def inside(self, path: Path) -> str | None:
+        """The key of what `path` resolves to, or None if that lies outside."""
+        real = Path(os.path.realpath(path))
+        return (
+            "/".join(real.relative_to(self._real_root).parts)
+            if real.is_relative_to(self._real_root)
+            else None
+        )
+
+    def _walk(self, folder: Path, prefix: str, entered: tuple[Path, ...]) -> Iterator[str]:
+        """`entered` holds the root and the targets of the links that lead to `folder`."""
+        try:
+            with os.scandir(folder) as scan:
+                children = {child.name: child for child in scan}
+        except OSError as error:
+            raise AiosError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
+        if prefix and (not _NOT_DATA_FOLDER.isdisjoint(children) or _is_storage(folder, children)):
+            return
+        for name, child in children.items():
+            key = prefix + name
+            if child.is_symlink() and len(entered) == 1:
+                self.links.append(key)
+            if names.is_hidden(name) or f"{key}/" in self._storage:
+                continue
+            if not os.path.isdir(child):  # noqa: PTH112 (it is false for a link that loops; is_dir raises)
+                if (child.is_symlink() or child.is_file()) and not _is_job_file(child):
+                    yield key
+            elif not child.is_symlink():
+                yield from self._walk(Path(child), f"{key}/", entered)
+            else:
+                target = Path(child).resolve()
+                if not any(target.is_relative_to(seen) or seen.is_relative_to(target) for seen in entered):
+                    yield from self._walk(Path(child), f"{key}/", (*entered, target))
+
+
+def _is_storage(folder: Path, children: dict[str, os.DirEntry[str]]) -> bool:
+    """The storage of another job, or of any job when blocks are made by hand."""
+    return "shards" in children and any(folder.glob(f"shards/{'[0-9a-f]' * 12}*/"))
+
+
+def _is_job_file(child: os.DirEntry[str]) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        if child.name.lower().endswith(".json") and child.stat().st_size < _JOB_FILE_BYTES:
+            content = Path(child).read_bytes()
+            return b'"sources"' in content and json.loads(content)["data"].keys() >= {"sources"}
+    return False

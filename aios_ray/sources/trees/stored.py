@@ -1,0 +1,32 @@
+"""The files under a prefix of an object store."""
+
+from collections.abc import Iterable
+
+from aios_ray.sources import names
+from aios_ray.sources.files import File, StoredFile
+from aios_ray.sources.memory import Recall
+from aios_ray.sources.trees.base import Tree, storage_prefixes
+from aios_ray.storage import Entry, open_storage
+
+
+class StoredTree(Tree):
+    def __init__(self, uri: str, storage: str = "", entries: Iterable[Entry] | None = None) -> None:
+        """Without `entries`, all objects are listed but those of the job's `storage`."""
+        self.uri = uri.rstrip("/")
+        inside = f"{storage.rstrip('/')}/".startswith(f"{self.uri}/")
+        left_out = storage_prefixes(storage[len(self.uri) :].strip("/") if inside else None)
+        found = open_storage(self.uri).entries() if entries is None else entries
+        self._entries = {entry.key: entry for entry in found if not entry.key.startswith(left_out)}
+        self.keys = sorted(self._entries, key=names.order)
+
+    def url(self, key: str) -> str:
+        return f"{self.uri}/{key}"
+
+    def file(self, key: str, format: str, recall: Recall) -> File:
+        _, size, etag, _ = self._entries[key]
+        identity = "{} {}".format(etag.strip('"'), size)
+        if not self.uri.startswith("s3://"):  # Elsewhere an ETag is a version of one object, not a digest.
+            identity += f" {self.url(key)}"
+        return StoredFile(
+            self.url(key), size, identity, format, names.compression_of(key), self.uri, key, etag
+        )
