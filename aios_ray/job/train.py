@@ -1,6 +1,24 @@
 """The `model` and `train` sections."""
 
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
 from aios_ray.job.section import NameOrLocation, Section
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+ExportDtype = Literal["bf16", "fp16", "fp32"]
+
+
+class LoraSettings(Section):
+    rank: int = Field(16, ge=1, le=4096)
+    """The rank of each adapter."""
+    alpha: float | None = Field(None, gt=0)
+    """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on an adapter's input."""
+    target_modules: tuple[str, ...] = ()
+    """Names of linear layers, such as `[q_proj, v_proj]`. By default all of them but the output layer."""
 
 
 class ModelSettings(Section):
@@ -8,7 +26,101 @@ class ModelSettings(Section):
     """A name on the Hugging Face Hub, a folder, or an earlier run's model URI."""
     revision: str = "main"
     """The branch, tag or commit on the Hub."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model or its tokenizer."""
+    lora: LoraSettings | None = None
+    """Train LoRA adapters in place of all weights, such as `{rank: 16}`."""
 
 
 class TrainSettings(Section):
-    pass
+    workers: int = Field(1, ge=1, le=65536)
+    """One per GPU; CPU processes where there is none."""
+    min_workers: int | None = Field(None, ge=1)
+    """The fewest workers to go on with when not all can be had. By default the first start needs all of
+    `workers`, and a restart takes as few as the model fits on."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` uses GPUs if the cluster has any, or if its autoscaler can add some."""
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """`ddp` keeps the whole model on every worker; `fsdp` divides it among them."""
+
+    epochs: float = Field(1, gt=0, le=100_000)
+    """Passes over the dataset. May be a fraction."""
+    max_steps: int | None = Field(None, ge=1, le=100_000_000)
+    """The number of optimizer steps. Overrides `epochs`."""
+    global_batch_sequences: int = Field(8, ge=1)
+    """Sequences in one optimizer step, over all workers."""
+    micro_batch_sequences: int = Field(1, ge=1)
+    """Sequences that a worker computes at once. Changes memory and speed, but not the result."""
+    packing: bool = True
+    """Fill each sequence with several whole rows. Without it, a sequence is one row."""
+    seed: int = Field(42, ge=0, lt=1 << 63)
+    """Decides the order of the rows, dropout, and how adapters start."""
+
+    learning_rate: float = Field(2e-5, ge=0)
+    """AdamW's rate at the end of the warm-up."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup_fraction: float = Field(0.03, ge=0, le=1)
+    """The share of the steps over which the rate rises."""
+    warmup_steps: int | None = Field(None, ge=0)
+    """The warm-up as a number of steps, in place of `warmup_fraction`."""
+    final_learning_rate_fraction: float = Field(0.0, ge=0, le=1)
+    """The share of `learning_rate` that the schedule falls towards."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's decay. Norms and biases are never decayed."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's averaging factors."""
+    epsilon: float = Field(1e-8, gt=0)
+    """AdamW's epsilon."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """Gradients are clipped to this norm; `null` turns clipping off."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """What to compute in; trained weights stay fp32. `auto` is bf16 on GPUs that have it, else fp32."""
+
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass: far less memory, about a third more work."""
+    compile: bool = False
+    """Compile each layer with `torch.compile`."""
+    cpus_per_worker: float | None = Field(None, ge=0.01)
+    """CPUs that Ray reserves for a worker. By default none beside a GPU, and otherwise one."""
+    gpu_memory_gb: float | None = Field(None, gt=0)
+    """The memory of one GPU, to check that the model fits. By default that of the cluster's GPUs, or 80."""
+
+    checkpoint_every_steps: int = Field(500, ge=1)
+    """Steps between checkpoints. The last step always has one."""
+    checkpoint_every_minutes: float | None = Field(30, gt=0)
+    """Also save when the last checkpoint is this old; `null` saves by steps alone."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the newest checkpoints stay."""
+    max_restarts: int = Field(3, ge=0)
+    """Automatic restarts in a row that reach no new checkpoint, before the run gives up."""
+    timeout_minutes: float = Field(30, gt=0)
+    """How long workers wait for each other before they count as hung, and are restarted."""
+    wait_for_workers_minutes: float = Field(5, ge=0)
+    """How long to wait for missing workers that may yet come, before going on with fewer."""
+
+    eval_every_steps: int = Field(500, ge=1)
+    """Steps between measurements of the held-out loss. It is also measured at the start and the end."""
+    trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ()
+    """Where else to send the metrics."""
+    export_dtype: Literal["auto"] | ExportDtype = "auto"
+    """The type of the exported weights. `auto` is the precision that was computed in."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.global_batch_sequences < self.workers:
+            raise ValueError(
+                f"global_batch_sequences is {self.global_batch_sequences}, fewer than the {self.workers} "
+                "workers, so some would have nothing to do; raise it, or lower workers"
+            )
+        if self.min_workers and self.min_workers > self.workers:
+            raise ValueError(f"min_workers is {self.min_workers}, above workers ({self.workers}); lower it")
+        if self.warmup_steps is not None and self.warmup_fraction != _default("warmup_fraction"):
+            raise ValueError("warmup_steps and warmup_fraction each set the warm-up; keep one")
+        if self.schedule == "constant" and self.final_learning_rate_fraction:
+            raise ValueError("a constant schedule never falls; remove final_learning_rate_fraction")
+        return self
+
+
+def _default(name: str) -> object:
+    return TrainSettings.model_fields[name].default

@@ -1,0 +1,45 @@
+"""Putting whole rows into sequences."""
+
+from bisect import bisect_left, insort
+
+import numpy as np
+from numpy.typing import NDArray
+
+_OPEN_SEQUENCES = 4096
+"""Keeps the search, and so the time for each row, bounded."""
+
+
+def pack(lengths: NDArray[np.int64], capacity: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """A new order for the rows, and the bounds in that order of sequences of at most `capacity` tokens.
+
+    Each row in turn goes to the fullest sequence that has room. Sorting by length first would fill a little
+    better, but would put like rows together and so undo the shuffle.
+    """
+    shortest = int(lengths.min(initial=capacity))
+    gaps: list[tuple[int, int]] = []
+    homes, opened = [], 0
+    for length in lengths.tolist():
+        fitting = bisect_left(gaps, (length, 0))
+        if fitting < len(gaps):
+            room, sequence = gaps.pop(fitting)
+        else:
+            room, sequence = capacity, opened
+            opened += 1
+        homes.append(sequence)
+        if room - length >= shortest:
+            insort(gaps, (room - length, sequence))
+            if len(gaps) > _OPEN_SEQUENCES:
+                del gaps[0]
+    home = np.array(homes, dtype=np.int64)
+    return np.argsort(home, kind="stable"), bounds_of(np.bincount(home))
+
+
+def bounds_of(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where each of some adjoining runs starts, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+
+
+def spans(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """All positions of the runs that have these starts and lengths, one run after the other."""
+    bounds = bounds_of(lengths)
+    return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], lengths)

@@ -1,0 +1,143 @@
+"""Where each step lies among the windows."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import msgspec
+
+from aios_ray.batching.windows import Windows
+from aios_ray.cache.dataset import Dataset
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job import TrainSettings
+from aios_ray.tasks import RunTasks, run_directly
+
+_SECONDS_PER_ROW = 3e-6
+_SECONDS_PER_SEGMENT = 0.02
+_EXACT_COUNT_SECONDS = 3.0
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """All that needs a pass over the rows' lengths. It is worked out once, on CPUs."""
+
+    steps: int
+    sequences: list[list[int]]
+    """For each epoch, the number of sequences in each window, as far as the steps reach."""
+    longest_row: int
+
+
+class Stretch(NamedTuple):
+    """Some adjoining sequences of one window."""
+
+    epoch: int
+    window: int
+    start: int
+    stop: int
+
+
+class StepCount(NamedTuple):
+    steps: int
+    exact: bool
+
+
+class Plan:
+    """Steps count from 1. A step may span windows but never epochs, so an epoch's last one may be short."""
+
+    def __init__(self, windows: Windows, batch_sequences: int, layout: Layout) -> None:
+        self.windows, self.batch_sequences, self.layout = windows, batch_sequences, layout
+        self._edges = [[0, *accumulate(counts)] for counts in layout.sequences]
+        self._steps_before = [0, *accumulate(-(-edges[-1] // batch_sequences) for edges in self._edges)]
+
+    def epoch(self, step: int) -> int:
+        return bisect_right(self._steps_before, step - 1) - 1
+
+    def stretches(self, step: int) -> Iterator[Stretch]:
+        epoch = self.epoch(step)
+        edges = self._edges[epoch]
+        start = (step - 1 - self._steps_before[epoch]) * self.batch_sequences
+        stop = min(start + self.batch_sequences, edges[-1])
+        while start < stop:
+            window = bisect_right(edges, start) - 1
+            end = min(stop, edges[window + 1])
+            yield Stretch(epoch, window, start - edges[window], end - edges[window])
+            start = end
+
+    def window_after(self, epoch: int, window: int) -> tuple[int, int] | None:
+        if window + 1 < len(self.layout.sequences[epoch]):
+            return epoch, window + 1
+        return (epoch + 1, 0) if epoch + 1 < len(self.layout.sequences) else None
+
+    def rows(self, step: int) -> list[list[int]]:
+        """The positions in the dataset of the rows of each of the step's sequences."""
+        sequences = []
+        for stretch in self.stretches(step):
+            window = self.windows.window(stretch.epoch, stretch.window)
+            for sequence in range(stretch.start, stretch.stop):
+                sequences.append(window.rows[window.bounds[sequence] : window.bounds[sequence + 1]].tolist())
+        return sequences
+
+
+def lay_out(
+    windows: Windows, train: TrainSettings, run_tasks: RunTasks = run_directly, until_step: int | None = None
+) -> Layout:
+    """Pack as many windows as the job's steps need, or as its steps up to `until_step` need."""
+    if not len(windows.dataset):
+        raise AiosError("The dataset has no rows to train on. Add data, or hold out fewer rows.")
+    batch = train.global_batch_sequences
+    limit = min(train.max_steps or math.inf, until_step or math.inf)
+    epochs = math.inf if train.max_steps else train.epochs
+    laid: list[list[int]] = []
+    steps = longest = 0
+    while steps < limit and len(laid) < epochs:
+        share = min(1, epochs - len(laid))
+        # A fraction of an epoch is a fraction of its steps, so all of them must be counted.
+        wanted = (limit - steps) * batch if share == 1 else math.inf
+        measures = _measure_epoch(windows, len(laid), wanted, run_tasks)
+        laid.append([sequences for sequences, _ in measures])
+        longest = max(longest, *(length for _, length in measures))
+        steps += max(1, math.ceil(round(share * math.ceil(sum(laid[-1]) / batch), 6)))
+    return Layout(int(min(steps, limit)), laid, longest)
+
+
+def rows_of_step(dataset: Dataset, train: TrainSettings, step: int) -> list[list[int]]:
+    """The dataset rows in each sequence of `step`. Writes nothing."""
+    windows = Windows(dataset, train.seed, train.packing)
+    layout = lay_out(windows, train, until_step=step if step > 0 else None)
+    if not 1 <= step <= layout.steps:
+        raise UsageError(f"There is no step {step}: the job has steps 1 to {layout.steps:,}.")
+    return Plan(windows, train.global_batch_sequences, layout).rows(step)
+
+
+def count_steps(dataset: Dataset, train: TrainSettings) -> StepCount:
+    """The job's steps within seconds: estimated from one window where counting would take longer."""
+    if train.max_steps:
+        return StepCount(train.max_steps, True)
+    windows = Windows(dataset, train.seed, train.packing)
+    if _seconds(windows, windows.per_epoch) * train.epochs <= _EXACT_COUNT_SECONDS:
+        return StepCount(lay_out(windows, train).steps, True)
+    sequences = len(dataset)
+    if train.packing:
+        window = windows.window(0, 0)
+        sequences = round(dataset.tokens * window.sequences / max(int(window.lengths.sum()), 1))
+    return StepCount(math.ceil(train.epochs * math.ceil(sequences / train.global_batch_sequences)), False)
+
+
+def _measure_epoch(windows: Windows, epoch: int, wanted: float, run_tasks: RunTasks) -> list[tuple[int, int]]:
+    """Measures of the epoch's first windows: enough for `wanted` sequences, or all."""
+    dataset = windows.dataset
+    usual = (dataset.tokens / dataset.max_seq_length if windows.packing else len(dataset)) / windows.per_epoch
+    measures: list[tuple[int, int]] = []
+    while len(measures) < windows.per_epoch and (missing := wanted - sum(n for n, _ in measures)) > 0:
+        stop = math.ceil(min(len(measures) + missing / usual, windows.per_epoch))
+        places = [(epoch, index) for index in range(len(measures), stop)]
+        results = run_tasks(windows.measure, places, _seconds(windows, len(places)))
+        measures += [measure for _, measure in sorted(results)]
+    return measures
+
+
+def _seconds(windows: Windows, count: int) -> float:
+    dataset = windows.dataset
+    epoch = len(dataset) * _SECONDS_PER_ROW + len(dataset.segments) * _SECONDS_PER_SEGMENT
+    return epoch * count / windows.per_epoch
