@@ -1,0 +1,1 @@
+"""What a run stores: its pinned settings, checkpoints, metrics and report. Nothing here needs torch."""

@@ -1,0 +1,131 @@
+"""The model that a run starts from, as far as it can be known without torch and without its weights."""
+
+import json
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from aios_ray.errors import AiosError
+from aios_ray.job import ModelSettings
+from aios_ray.pretrained import fetch, matches
+from aios_ray.storage import is_uri, open_storage
+
+DESCRIPTIONS = ["config.json", "generation_config.json", "model.safetensors.index.json"]
+SAFETENSORS = ["model*.safetensors"]
+PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
+
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+class Origin(msgspec.Struct, frozen=True):
+    name: str
+    revision: str
+    commit: str | None
+    """What the revision stood for, if the model is on the Hub."""
+    fingerprint: str | None
+    """Of the files, if it is in a folder or at a URI."""
+
+    def fetch(self, patterns: list[str]) -> Path:
+        return fetch(self.name, self.commit or self.revision, patterns).folder
+
+    def __str__(self) -> str:
+        return f"{self.name} ({(self.commit or self.fingerprint or '')[:12]})"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes that decide memory. They are read from config.json, so they are estimates."""
+
+    parameters: int
+    layers: int
+    hidden: int
+    mlp_width: int
+    """Of all that a token passes through in one layer."""
+    vocabulary: int
+    positions: int | None
+    rotary: bool
+
+
+def resolve(model: ModelSettings, pinned: Origin | None = None) -> Origin:
+    """What the settings stand for now. A branch that has moved since `pinned` keeps its pinned commit."""
+    name = model.name_or_path
+    if pinned and pinned.commit and (pinned.name, pinned.revision) == (name, model.revision):
+        return pinned
+    folder, commit = fetch(name, model.revision, DESCRIPTIONS)
+    if not (folder / "config.json").is_file():
+        raise AiosError(
+            f"{name} has no config.json, so it is not a whole Hugging Face model. Correct model.name_or_path."
+        )
+    return Origin(name, model.revision, commit, None if commit else _fingerprint(name))
+
+
+def check_unchanged(pinned: Origin) -> None:
+    """That the folder or URI holds, as seen from this machine, the model that the run started from."""
+    if pinned.fingerprint and _fingerprint(pinned.name) != pinned.fingerprint:
+        raise AiosError(f"{pinned.name} is no longer the model that the run started from. Put that one back.")
+
+
+def shape_of(origin: Origin) -> Shape:
+    folder = origin.fetch(DESCRIPTIONS)
+    whole = _json(folder / "config.json")
+    config = {**whole, **(whole.get("text_config") or {})}
+    if whole.get("quantization_config"):
+        raise AiosError(f"{origin.name} is quantized, and cannot be trained. Use the model it was made from.")
+
+    def size(*names: str, default: int = 0) -> int:
+        return next((config[name] for name in names if isinstance(config.get(name), int)), default)
+
+    hidden, vocabulary = size("hidden_size", "n_embd", "d_model"), size("vocab_size")
+    layers, heads = (
+        size("num_hidden_layers", "n_layer"),
+        size("num_attention_heads", "n_head", default=1) or 1,
+    )
+    head = size("head_dim", default=hidden // heads)
+    experts = size("num_local_experts", "num_experts", "n_routed_experts") or 1
+    width = size("moe_intermediate_size", "intermediate_size", "n_inner", default=hidden * 8 // 3)
+    layer = 2 * hidden * head * (heads + size("num_key_value_heads", default=heads))
+    layer += 3 * hidden * width * experts
+    parameters = layers * layer + vocabulary * hidden * (1 if config.get("tie_word_embeddings", True) else 2)
+    if (index := folder / "model.safetensors.index.json").is_file():
+        totals = _json(index).get("metadata") or {}
+        each = 4 if "float32" in (whole.get("dtype"), whole.get("torch_dtype")) else 2
+        parameters = totals.get("total_parameters") or totals.get("total_size", 0) // each or parameters
+    return Shape(
+        int(parameters),
+        layers,
+        hidden,
+        width * (size("num_experts_per_tok") or 1),
+        vocabulary,
+        size("max_position_embeddings", "n_positions") or None,
+        any("rope" in name or "rotary" in name for name in config),
+    )
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise AiosError(f"{path} is not a JSON object ({error}). Download the model again.") from None
+
+
+def _fingerprint(location: str) -> str:
+    """Tells models apart without reading them whole: by ETags, or by bytes from all over each file."""
+    storage, digest = open_storage(location), xxhash.xxh3_128()
+    files = sorted(e for e in storage.entries() if matches(e.key, ["config.json", *SAFETENSORS, *PICKLES]))
+    if len(files) < 2:
+        raise AiosError(
+            f"{location} holds no weights (model*.safetensors) on {socket.gethostname()}. Correct "
+            "model.name_or_path; on a cluster, use a URI or a folder that every node has."
+        )
+    for file in files:
+        digest.update(f"{file.key} {file.size}".encode())
+        if is_uri(location):
+            digest.update(file.etag.encode())
+            continue
+        for start in range(0, file.size, max(file.size // _SAMPLES, _SAMPLE_BYTES)):
+            digest.update(storage.get_range(file.key, start, start + _SAMPLE_BYTES))
+    return digest.hexdigest()

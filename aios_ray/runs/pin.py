@@ -1,0 +1,120 @@
+"""`run.json`: all that decides a run's weights. A job that differs in any of it is not the same run."""
+
+import json
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from aios_ray.batching.windows import PLAN_VERSION
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job import Job, TrainSettings
+from aios_ray.job.train import LoraSettings
+from aios_ray.runs.base_model import Origin
+from aios_ray.runs.run import PIN, Run, encoded, now
+
+FREE_SETTINGS = {
+    *("workers", "min_workers", "device", "strategy", "micro_batch_sequences"),
+    *("activation_checkpointing", "compile", "cpus_per_worker", "gpu_memory_gb"),
+    *("checkpoint_every_steps", "checkpoint_every_minutes", "keep_checkpoints"),
+    *("max_restarts", "timeout_minutes", "wait_for_workers_minutes"),
+    *("eval_every_steps", "trackers", "export_dtype"),
+}
+"""The `train` settings that may change while a run goes on. All others, and any new one, are pinned."""
+
+_LIBRARIES = ("aios-ray", "torch", "transformers", "peft")
+
+
+class Pin(msgspec.Struct, frozen=True):
+    dataset_key: str
+    model: Origin
+    plan_version: int
+    lora: dict[str, Any] | None
+    train: dict[str, Any]
+    data: dict[str, Any]
+    """The settings that made the dataset. Only its key is compared; these explain a difference."""
+    versions: dict[str, str]
+    created: str
+
+    @property
+    def lora_settings(self) -> LoraSettings | None:
+        return None if self.lora is None else LoraSettings(**self.lora)
+
+    def settings(self) -> dict[str, Any]:
+        """The pinned settings under their dotted names."""
+        return dict(_flat({"model": {"lora": self.lora}, "train": self.train}))
+
+
+def pin(run: Run, job: Job, model: Origin, dataset_key: str) -> Pin:
+    lora, train = _weighty(job)
+    new = Pin(dataset_key, model, PLAN_VERSION, lora, train, _data(job), library_versions(), now())
+    if not run.storage.create(run.key(PIN), encoded(new)):
+        raise AiosError(f"Another job has just started the run {run.name}. Give this one another `name`.")
+    return new
+
+
+def check_settings(run: Run, pinned: Pin, job: Job, model: Origin) -> None:
+    lora, train = _weighty(job)
+    defaults = TrainSettings().model_dump(mode="json", exclude=FREE_SETTINGS)
+    differences = _differences(
+        dict(_flat({"model": {"lora": pinned.lora}, "train": defaults | pinned.train})),
+        dict(_flat({"model": {"lora": lora}, "train": train})),
+    )
+    if (pinned.model.commit, pinned.model.fingerprint) != (model.commit, model.fingerprint):
+        differences.append(f"the model: was {pinned.model}, now {model}")
+    if pinned.plan_version != PLAN_VERSION:
+        differences.append(f"aios-ray's batch order: was version {pinned.plan_version}, now {PLAN_VERSION}")
+    if differences:
+        raise _refusal(run, differences, "change these back")
+
+
+def check_dataset(run: Run, pinned: Pin, job: Job, dataset_key: str) -> None:
+    if dataset_key != pinned.dataset_key:
+        causes = _differences(pinned.data, _data(job)) or ["the contents of a source or of the tokenizer"]
+        raise _refusal(
+            run,
+            [f"the dataset: was {pinned.dataset_key}, now {dataset_key}", *causes],
+            f"put `key: {pinned.dataset_key}` under `data`, as data.key in place of the sources",
+        )
+
+
+def library_versions() -> dict[str, str]:
+    return {library: version(library) for library in _LIBRARIES}
+
+
+def _weighty(job: Job) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    lora = job.model and job.model.lora
+    train = job.train.model_dump(mode="json", exclude=FREE_SETTINGS)
+    return lora.model_dump(mode="json") if lora else None, train
+
+
+def _data(job: Job) -> dict[str, Any]:
+    sections = job.model_dump(mode="json", include={"data", "tokenizer"})
+    sections["data"]["sources"] = dict(enumerate(sections["data"]["sources"]))
+    return {name: value for name, value in _flat(sections) if value is not None}
+
+
+def _flat(settings: dict[Any, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{above}{name}.")
+        else:
+            yield f"{above}{name}", value
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [
+        f"{name}: was {json.dumps(old.get(name))}, now {json.dumps(new.get(name))}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
+
+
+def _refusal(run: Run, differences: list[str], to_go_on: str) -> UsageError:
+    listed = "".join(f"  {difference}\n" for difference in differences)
+    return UsageError(
+        f"The run {run.name} at {run.url()} was started with another job:\n{listed}"
+        f"To go on with it, {to_go_on}. To train anew, add --restart, which sets the old run aside, "
+        "or give the job another `name`."
+    )

@@ -1,0 +1,66 @@
+"""Line plots as inline SVG, so that the report needs no script and no network."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+WIDTH, HEIGHT = 520, 240
+LEFT, RIGHT, TOP, BOTTOM = 58, 506, 10, 214
+
+_POINTS = 400
+
+Series = Sequence[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Plot:
+    """All in the picture's own coordinates."""
+
+    title: str
+    lines: dict[str, list[tuple[float, float]]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    marks: list[float]
+
+
+def plot(
+    title: str, series: dict[str, Series], marks: Sequence[float] = (), from_zero: bool = False
+) -> Plot | None:
+    """Values by step, with upright `marks`. None if there is nothing to draw."""
+    thinned = {name: _thinned(points) for name, points in series.items() if points}
+    if not thinned:
+        return None
+    values = np.concatenate(list(thinned.values()))[:, 1]
+    last = max(1, *(points[-1][0] for points in series.values() if points))
+    ticks = _ticks(0 if from_zero else values.min(), values.max())
+
+    def x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / last, 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
+
+    return Plot(
+        title,
+        {name: [(x(step), y(value)) for step, value in points.tolist()] for name, points in thinned.items()},
+        [(x(step), f"{step:,.0f}") for step in _ticks(0, max(last, 5)) if step <= last],
+        [(y(value), f"{value:,.0f}" if ticks[1] - ticks[0] >= 1 else f"{value:.5g}") for value in ticks],
+        [x(step) for step in marks if step <= last],
+    )
+
+
+def _thinned(points: Series) -> np.ndarray:
+    """Means of neighbours, so that the page stays small however long the run."""
+    runs = np.array_split(np.array(points, dtype=float), min(len(points), _POINTS))
+    return np.array([run.mean(0) for run in runs])
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that enclose the range."""
+    rough = (high - low or abs(high) or 1) / 5
+    unit = 10 ** math.floor(math.log10(rough))
+    gap = next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= rough * 0.999)
+    first = math.floor(low / gap)
+    return [n * gap for n in range(first, max(math.ceil(high / gap), first + 1) + 1)]

@@ -1,0 +1,106 @@
+"""A run's folder in the storage, and the small records in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+
+from aios_ray import console
+from aios_ray.errors import AiosError
+from aios_ray.storage import Storage
+from aios_ray.storage.lease import Holder, Lease
+
+FORMAT = 1
+
+PIN = "run.json"
+LAYOUT = "layout.json"
+HISTORY = "history.json"
+PROGRESS = "progress.json"
+STOP = "stop"
+RESULT = "result.json"
+METRICS = "metrics.jsonl"
+REPORT = "report.html"
+MODEL = "model"
+LEASE = "lease"
+
+Record = TypeVar("Record", bound=msgspec.Struct)
+
+
+class DamagedRecord(AiosError):
+    """A file of a run is not what was written."""
+
+
+class Result(msgspec.Struct, frozen=True):
+    """Written once the model is whole. A run that has it is finished."""
+
+    steps: int
+    finished: str
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+@dataclass(frozen=True)
+class Run:
+    storage: Storage
+    name: str
+
+    def key(self, file: str = "") -> str:
+        return f"runs/{self.name}/{file}".rstrip("/")
+
+    def url(self, file: str = "") -> str:
+        return self.storage.url(self.key(file))
+
+    def read(self, file: str, kind: type[Record]) -> Record | None:
+        content = self.storage.find(self.key(file))
+        if content is None:
+            return None
+        try:
+            version = msgspec.json.decode(content, type=_Versioned).format
+            if version > FORMAT:
+                raise AiosError(
+                    f"{self.url(file)} has format {version}, from a newer aios-ray. Upgrade aios-ray."
+                )
+            return msgspec.json.decode(content, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise DamagedRecord(
+                f"{self.url(file)} is damaged ({error}). Put back a copy, or train again with --restart."
+            ) from None
+
+    def write(self, file: str, record: msgspec.Struct) -> None:
+        self.storage.put(self.key(file), encoded(record))
+
+    @contextmanager
+    def writing(self) -> Iterator[Lease]:
+        """Be the run's one writer. A writer that has died is waited out; one that lives is an error."""
+        waiting = False
+
+        def keep_waiting(holder: Holder) -> bool:
+            nonlocal waiting
+            writer = f"process {holder.pid} on {holder.host}"
+            if holder.seen_alive:
+                raise AiosError(
+                    f"The run {self.name} is already being trained, by {writer}. "
+                    "Wait for it, stop it, or give this job another `name`."
+                )
+            if not waiting:
+                console.note(f"Checking whether {writer} still trains {self.name}.")
+            waiting = True
+            return True
+
+        with Lease(self.storage, self.key(LEASE)) as lease:
+            lease.acquire(keep_waiting)
+            yield lease
+
+
+def encoded(record: msgspec.Struct) -> bytes:
+    fields: dict[str, Any] = {"format": FORMAT, **msgspec.to_builtins(record)}
+    return msgspec.json.encode(fields) + b"\n"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,108 @@
+"""Listing runs, setting one aside and removing one."""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+
+from aios_ray.batching.plan import Layout
+from aios_ray.errors import AiosError
+from aios_ray.runs import checkpoints
+from aios_ray.runs.history import read_history
+from aios_ray.runs.journal import Progress, read_metrics
+from aios_ray.runs.pin import Pin
+from aios_ray.runs.run import LAYOUT, LEASE, METRICS, MODEL, PIN, PROGRESS, REPORT, RESULT, Result, Run
+from aios_ray.storage import Storage
+from aios_ray.storage.lease import PATIENCE_SECONDS
+
+
+def all_runs(storage: Storage) -> list[Run]:
+    runs = (Run(storage, name) for name in storage.folders("runs"))
+    return [run for run in runs if storage.head(run.key(PIN))]
+
+
+def named_run(storage: Storage, name: str) -> Run:
+    run = Run(storage, name)
+    if not re.fullmatch(r"\w[\w.-]*", name) or not storage.head(run.key(PIN)):
+        raise AiosError(f"There is no run {name} in {storage.uri}. `aios runs ls` lists those there are.")
+    return run
+
+
+def pinned_datasets(storage: Storage) -> dict[str, list[str]]:
+    """The key of each dataset that an unfinished run needs, with the names of those runs."""
+    needed: dict[str, list[str]] = {}
+    for run in all_runs(storage):
+        if not storage.head(run.key(RESULT)) and (pin := run.read(PIN, Pin)):
+            needed.setdefault(pin.dataset_key, []).append(run.name)
+    return needed
+
+
+def overview(run: Run) -> dict[str, Any]:
+    """What `aios runs ls` shows. One unreadable run does not hide the others."""
+    try:
+        pin, layout, result = run.read(PIN, Pin), run.read(LAYOUT, Layout), run.read(RESULT, Result)
+        progress = run.read(PROGRESS, Progress) or Progress("")
+    except AiosError as error:
+        return {"name": run.name, "status": "unreadable", "error": str(error)}
+    beats = [entry.modified for entry in run.storage.entries(run.key(LEASE))]
+    live = time.time() - max(beats, default=0) < PATIENCE_SECONDS
+    return {
+        "name": run.name,
+        "status": "finished" if result else "running" if live else "unfinished",
+        "step": result.steps if result else progress.step,
+        "steps": layout and layout.steps,
+        "loss": progress.loss,
+        "base_model": pin and pin.model.name,
+        "dataset_key": pin and pin.dataset_key,
+        "created": pin and pin.created,
+    }
+
+
+def details(run: Run) -> dict[str, Any]:
+    pin, brief = run.read(PIN, Pin), overview(run)
+    assert pin
+    evaluated = [metrics for metrics in read_metrics(run) if "eval_loss" in metrics]
+    return {
+        **brief,
+        "eval_loss": evaluated[-1]["eval_loss"] if evaluated else None,
+        "checkpoints": checkpoints.kept_steps(run),
+        "model": run.url(MODEL) if brief["status"] == "finished" else None,
+        "metrics": run.url(METRICS),
+        "report": run.url(REPORT) if run.storage.head(run.key(REPORT)) else None,
+        "bytes": sum(entry.size for entry in run.storage.entries(run.key())),
+        "settings": pin.settings(),
+        "versions": pin.versions,
+        "attempts": msgspec.to_builtins(read_history(run).attempts),
+    }
+
+
+def set_aside(run: Run) -> Run:
+    """Move a run, whose lease the caller holds, to a free name. If this is cut short, nothing is lost."""
+    stem = f"{run.name[:80]}.{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
+    aside, pin = Run(run.storage, stem), run.storage.get(run.key(PIN))
+    while run.storage.head(aside.key(PIN)) or not run.storage.create(aside.key(PIN), pin):
+        aside = Run(run.storage, aside.name + "x")
+    files = _files(run)
+    with ThreadPoolExecutor(8) as pool:
+        # The old name stops being finished first, and the new one becomes so last.
+        result = run.storage.find(run.key(RESULT))
+        run.storage.delete([run.key(RESULT)])
+        list(pool.map(lambda file: run.storage.move(run.key(file), aside.key(file)), files))
+    if result:
+        run.storage.put(aside.key(RESULT), result)
+    run.storage.delete([run.key(PIN)])
+    return aside
+
+
+def clear(run: Run) -> None:
+    """Remove all of a run whose lease the caller holds. The pin goes last, so this can be repeated."""
+    run.storage.delete([run.key(RESULT)])
+    run.storage.delete(map(run.key, _files(run)))
+    run.storage.delete([run.key(PIN)])
+
+
+def _files(run: Run) -> list[str]:
+    names = (entry.key.removeprefix(f"{run.key()}/") for entry in run.storage.entries(run.key()))
+    return [name for name in names if name not in (PIN, RESULT) and not name.startswith(f"{LEASE}/")]
