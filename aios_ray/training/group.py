@@ -1,0 +1,112 @@
+"""The workers of one attempt, as a process group."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from aios_ray.errors import AiosError
+
+T = TypeVar("T")
+
+_PATIENT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+    device: torch.device
+    background: dist.ProcessGroup
+    """For the checkpoint thread: two threads must never share a group."""
+
+    def table(self, values: Sequence[float] | torch.Tensor) -> torch.Tensor:
+        """Every worker's `values`, one row each, on the CPU. Adding the rows gives all the same bits."""
+        own = torch.as_tensor(values, dtype=torch.float64, device=self.device)
+        rows = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(rows, own)
+        return torch.stack(rows).cpu()
+
+    def any(self, true_here: bool) -> bool:
+        return bool(self.table([true_here]).any())
+
+    def gathered(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+
+def device_for(kind: str, index: int) -> torch.device:
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise AiosError(
+            f"torch {torch.__version__} finds no usable GPU on {socket.gethostname()}. "
+            "Install a CUDA build of torch and a driver for it, or set train.device=cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def rendezvous(
+    rank: int,
+    size: int,
+    address: str,
+    from_first: Callable[[tuple[str, int]], tuple[str, int]],
+    seconds: float,
+) -> dist.Store:
+    """The store where workers find each other. It and gloo listen only on this node's `address`.
+
+    Left alone, the store listens everywhere, and gloo wherever the host's name happens to resolve.
+    """
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(found.address == address for found in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    timeout = timedelta(seconds=seconds)
+    if rank > 0:
+        return dist.TCPStore(*from_first((address, 0)), size, timeout=timeout)
+    listener = socket.create_server(
+        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+    )
+    host, port = from_first((address, listener.getsockname()[1]))
+    return dist.TCPStore(host, port, size, True, timeout, master_listen_fd=listener.detach())
+
+
+def join(
+    device: torch.device, seconds: float, store: dist.Store | None = None, rank: int = -1, size: int = -1
+) -> Group:
+    """Join through `store`, or as torchrun's variables say. A collective that takes over `seconds` fails."""
+    timeout, on_gpu = timedelta(seconds=seconds), device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        timeout=timeout,
+        store=store,
+        rank=rank,
+        world_size=size,
+        device_id=device if on_gpu else None,
+    )
+    return Group(
+        dist.get_rank(), dist.get_world_size(), device, dist.new_group(backend="gloo", timeout=timeout)
+    )
+
+
+@contextmanager
+def under_torchrun(kind: str, seconds: float) -> Iterator[tuple[Group, Callable[[T], T]]]:
+    """The group, and a function that gives all the first worker's value, however long that one takes."""
+    group = join(device_for(kind, int(os.environ["LOCAL_RANK"])), seconds)
+    patient = dist.new_group(backend="gloo", timeout=_PATIENT)
+
+    def from_first(value: T) -> T:
+        values = [value]
+        dist.broadcast_object_list(values, src=0, group=patient, device=torch.device("cpu"))
+        return values[0]
+
+    yield group, from_first
+    dist.destroy_process_group()

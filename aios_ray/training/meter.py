@@ -1,0 +1,65 @@
+"""How fast a step was, and how much memory it took."""
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from aios_ray.batching.batch import Batch
+
+_PEAK_BF16_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H100": 989e12,
+    "H200 NVL": 835e12,
+    "H200": 989e12,
+    "B200": 2250e12,
+    "A100": 312e12,
+    "L40S": 362e12,
+}
+"""Dense, from NVIDIA's data sheets. The first name that matches counts."""
+
+
+def peak_flops(gpu_name: str) -> float | None:
+    return next((flops for name, flops in _PEAK_BF16_FLOPS.items() if name in gpu_name), None)
+
+
+def gpu_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory
+
+
+def peak_memory(device: torch.device) -> int:
+    """On a GPU, the most that was allocated since the last call; on a CPU, what the process holds now."""
+    if device.type != "cuda":
+        return psutil.Process().memory_info().rss
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
+
+
+class Work:
+    """The arithmetic that a batch needs: no padding, no recomputation, and logits only at labels."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        config = model.config.get_text_config()
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        tables = {*head.parameters(), *embedding.parameters()}
+        experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
+        active = (getattr(config, "num_experts_per_tok", None) or 1) / experts if experts else 1
+
+        def cost(weight: torch.Tensor) -> int:
+            """Forward, the input's gradient, and the weight's own."""
+            return weight.numel() * (6 if weight.requires_grad else 4)
+
+        self._per_label = sum(map(cost, head.parameters()))
+        self._per_token = sum(
+            cost(weight) * (active if ".experts." in name else 1)
+            for name, weight in model.named_parameters()
+            if weight not in tables
+        )
+        heads = getattr(config, "num_attention_heads", 0)
+        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        self._per_pair = 12 * getattr(config, "num_hidden_layers", 0) * width
+
+    def flops(self, batch: Batch) -> float:
+        pairs = float((batch.lengths * (batch.lengths + 1)).sum()) / 2
+        return self._per_token * len(batch.tokens) + self._per_label * batch.labels + self._per_pair * pairs

@@ -1,0 +1,89 @@
+"""Opening the model that a run starts from."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from aios_ray.cache.dataset import Dataset
+from aios_ray.errors import AiosError
+from aios_ray.runs.base_model import DESCRIPTIONS, PICKLES, SAFETENSORS, Origin, check_unchanged
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def download(origin: Origin, trust_remote_code: bool) -> Path:
+    """The workers of a node share one download."""
+    check_unchanged(origin)
+    folder = origin.fetch([*DESCRIPTIONS, *SAFETENSORS, "tokenizer.json", *["*.py"] * trust_remote_code])
+    return folder if any(folder.glob(SAFETENSORS[0])) else origin.fetch(PICKLES)
+
+
+def open_model(folder: Path, trust_remote_code: bool) -> PreTrainedModel:
+    """The model as it is stored. Its weights are mapped from the files, and take no memory until changed."""
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=_stored_dtype(folder),
+            trust_remote_code=trust_remote_code,
+            use_kernels=False,
+            output_loading_info=True,
+        )
+    except (ValueError, OSError, SafetensorError) as error:
+        way = (
+            "If you trust its code, set model.trust_remote_code=true."
+            if "trust_remote_code" in str(error)
+            else "Check that model.name_or_path is a whole causal language model."
+        )
+        cause = " ".join(str(error).split()).split(". ")[0]
+        raise AiosError(f"Cannot load the model in {folder}: {cause}. {way}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise AiosError(
+            f"The model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}, which would "
+            "start at random. Check that model.name_or_path is a whole causal language model."
+        )
+    return model
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The repeated blocks, which are sharded and compiled one by one."""
+    layers: list[nn.Module] = []
+    for child in model.children():
+        layers += list(child) if isinstance(child, nn.ModuleList) else layers_of(child)
+    return layers
+
+
+def new_tags(folder: Path, dataset: Dataset) -> dict[int, list[int]]:
+    """The id of each promoted tag that the model in `folder` has never seen, with the pieces that it was."""
+    promoted = {tag: slot for tag, slot in dataset.promoted.items() if slot.pieces}
+    known = {}
+    if promoted and (folder / "tokenizer.json").is_file():
+        added = json.loads((folder / "tokenizer.json").read_bytes()).get("added_tokens", [])
+        known = {token["content"]: token["id"] for token in added}
+    return {slot.id: list(slot.pieces) for tag, slot in promoted.items() if known.get(tag) != slot.id}
+
+
+@torch.no_grad()
+def seed_tags(model: PreTrainedModel, tags: dict[int, list[int]]) -> None:
+    """Start each tag as the mean of its pieces, in the input embedding and in an untied output one."""
+    if tags:
+        head = model.get_output_embeddings()
+        for table in {model.get_input_embeddings().weight, *head.parameters()}:
+            table.data = table.data.float()
+            for tag, pieces in tags.items():
+                table[tag] = table[pieces].mean(0)
+
+
+def _stored_dtype(folder: Path) -> torch.dtype | str:
+    """From the files, since a config that names another type would have all weights converted at once."""
+    counts: Counter[str] = Counter()
+    for path in folder.glob(SAFETENSORS[0]):
+        with safe_open(path, "pt") as file:
+            for part in map(file.get_slice, file.keys()):
+                counts[part.get_dtype()] += torch.Size(part.get_shape()).numel()
+    return _STORED.get(max(counts, key=counts.__getitem__, default=""), "auto")
