@@ -1,3 +1,39 @@
+"""`aios train`."""
+
+from typing import Annotated
+
 import typer
 
+from aios_ray.cli import common, runs
+
 app = typer.Typer()
+app.add_typer(runs.app, name="runs")
+
+
+@app.command()
+def train(
+    job_file: common.JobFile,
+    overrides: common.Overrides = None,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Set the old run aside, and start anew.")
+    ] = False,
+    no_auto_preprocess: common.NoAutoPreprocess = False,
+    as_json: common.AsJson = False,
+) -> None:
+    """Prepare the data if need be, then fine-tune. Run it again to resume."""
+    from aios_ray.job import load_job
+
+    job = load_job(job_file, common.with_flags(overrides, no_auto_preprocess))
+    common.divert_chatter()
+
+    from aios_ray.cluster.session import Session
+    from aios_ray.pipeline import torchrun
+    from aios_ray.pipeline import train as main_job
+
+    if torchrun.is_launcher():
+        trained = torchrun.train_here(job, restart)
+    else:
+        with Session(job.data.executor) as session:
+            trained = main_job.train(job, session, restart)
+    if trained:
+        common.show(trained.as_json(), trained.summary(), as_json)

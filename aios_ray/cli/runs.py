@@ -1,0 +1,98 @@
+"""`aios runs`: upkeep of runs."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from aios_ray import console, folders
+from aios_ray.cli import common
+
+if TYPE_CHECKING:
+    from aios_ray.runs.run import Run
+
+app = typer.Typer(help="List, show, export and remove runs.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The run's name.", show_default=False)]
+
+
+@app.command("ls")
+def list_runs(storage: common.StorageOption = None, as_json: common.AsJson = False) -> None:
+    """List the runs in a storage."""
+    from aios_ray.runs.upkeep import all_runs, overview
+    from aios_ray.storage import open_storage
+
+    opened = open_storage(storage or folders.default_storage())
+    runs = [overview(run) for run in all_runs(opened)]
+    columns = ["name", "status", "step", "steps", "loss", "dataset_key", "created", "base_model"]
+    rows = [[name.upper() for name in columns], *([_text(run.get(name)) for name in columns] for run in runs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    common.show({"runs": runs}, table if runs else f"There are no runs in {opened.uri}.", as_json)
+
+
+@app.command()
+def show(name: Name, storage: common.StorageOption = None, as_json: common.AsJson = False) -> None:
+    """Show a run's state, pinned settings, checkpoints and restarts."""
+    from aios_ray.runs.upkeep import details
+
+    facts = details(_run(name, storage))
+    plain = {**facts, **facts["settings"], **facts["versions"], "bytes": console.size(facts["bytes"])}
+    lines = [f"{key}: {_text(value)}" for key, value in plain.items() if not isinstance(value, dict)]
+    lines.remove(f"attempts: {_text(facts['attempts'])}")
+    for attempt in facts["attempts"]:
+        workers = console.count(attempt["workers"], f"{attempt['device']} worker")
+        lines.append(
+            f"attempt: {attempt['started']}, {workers}, {attempt['strategy']}, "
+            f"after step {_text(attempt['resumed_from'])}: {attempt['ended'] or 'no end recorded'}"
+        )
+    common.show(facts, "\n".join(lines), as_json)
+
+
+@app.command()
+def export(
+    name: Name,
+    step: Annotated[int | None, typer.Option(help="A kept checkpoint. Default: the newest.")] = None,
+    output: Annotated[
+        str | None, typer.Option(help="An empty folder or URI. Default: exports/STEP in the run.")
+    ] = None,
+    dtype: Annotated[
+        Literal["bf16", "fp16", "fp32"] | None, typer.Option(help="Default: the precision that was trained.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the code that comes with the base model.")
+    ] = False,
+    storage: common.StorageOption = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Turn a kept checkpoint into a Hugging Face model folder. Needs neither Ray nor a GPU."""
+    from aios_ray.pipeline.export import export_run
+
+    run = _run(name, storage)
+    common.divert_chatter()
+    step, model = export_run(run, step, output, dtype, trust_remote_code)
+    common.show({"model": model, "step": step}, f"Exported step {step:,} to {model}", as_json)
+
+
+@app.command("rm")
+def remove(name: Name, storage: common.StorageOption = None, as_json: common.AsJson = False) -> None:
+    """Remove a run with its checkpoints and its model. One that is being trained is refused."""
+    from aios_ray.runs.upkeep import clear
+
+    run = _run(name, storage)
+    with run.writing():
+        clear(run)
+    common.show({"removed": name}, f"Removed the run {name}.", as_json)
+
+
+def _run(name: str, storage: str | None) -> "Run":
+    from aios_ray.runs.upkeep import named_run
+    from aios_ray.storage import open_storage
+
+    return named_run(open_storage(storage or folders.default_storage()), name)
+
+
+def _text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or "-"
+    return f"{value:.5g}" if isinstance(value, float) else json.dumps(value)

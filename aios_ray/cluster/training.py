@@ -1,0 +1,123 @@
+"""One attempt on Ray Train: it places the workers, runs them and reports how they ended."""
+
+import os
+import tempfile
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from aios_ray import folders
+from aios_ray.cluster.capacity import Demand, draining_nodes
+from aios_ray.errors import AiosError
+from aios_ray.runs.assignment import Assignment, Interruption
+from aios_ray.runs.memory import out_of_memory
+
+_DRAIN_POLL_SECONDS = 2.0
+_THREADS_BESIDE_A_GPU = 4
+
+
+class _OwnProcessGroup(Backend):
+    """Workers make their process group themselves, so that neither driver nor controller imports torch."""
+
+    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs.
+
+
+@dataclass
+class _OwnProcessGroupConfig(BackendConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _OwnProcessGroup
+
+
+def run_attempt(assignment: Assignment, demand: Demand, workers: int) -> None:
+    """Return when the workers do. Ray Train retries nothing: it cannot tell which failures are worth it."""
+    with tempfile.TemporaryDirectory(dir=folders.scratch("train"), ignore_cleanup_errors=True) as unused:
+        trainer = DataParallelTrainer(
+            partial(_worker, assignment, demand),
+            backend_config=_OwnProcessGroupConfig(),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=workers, use_gpu=demand.gpu, resources_per_worker={"CPU": 0, **demand.bundle}
+            ),
+            run_config=ray.train.RunConfig(
+                name=f"aios-{assignment.attempt}",
+                storage_path=unused,
+                failure_config=ray.train.FailureConfig(
+                    max_failures=0, controller_failure_limit=0, max_preemption_failures=0
+                ),
+            ),
+        )
+        # On the main thread, `fit` would take over Ctrl-C, and abort without saving.
+        ended: Future[object] = Future()
+        threading.Thread(target=_fit, args=(trainer, ended), name="fit", daemon=True).start()
+        if error := ended.exception():
+            raise _cause(error, assignment) from error
+
+
+def _fit(trainer: DataParallelTrainer, ended: Future[object]) -> None:
+    try:
+        ended.set_result(trainer.fit())
+    except BaseException as error:
+        ended.set_exception(error)
+
+
+def _cause(error: BaseException, assignment: Assignment) -> AiosError:
+    """When one worker fails, the others follow. The failure that no restart cures is the cause."""
+    failures = [*getattr(error, "worker_failures", {}).values(), getattr(error, "controller_failure", error)]
+    for failure in failures:
+        while inner := getattr(failure, "health_check_failure", None) or getattr(failure, "_base_exc", None):
+            failure = inner
+        if isinstance(failure, AiosError) and not isinstance(failure, Interruption):
+            return failure
+        if isinstance(failure, ray.exceptions.OutOfMemoryError):
+            return out_of_memory(assignment.job)
+        if isinstance(failure, ImportError):
+            return AiosError(f"A training worker cannot start: {failure}. Install aios-ray on every node.")
+    own = next((failure for failure in failures if isinstance(failure, Interruption)), None)
+    if len(failures) == 1:
+        return Interruption(f"The workers did not start, or were taken away ({type(failures[0]).__name__}).")
+    return own or Interruption("A worker died, or its node was lost.")
+
+
+def _worker(assignment: Assignment, demand: Demand) -> None:
+    assignment.check_storage()  # First, since importing torch takes seconds.
+
+    import torch
+
+    from aios_ray.training.failures import explained
+    from aios_ray.training.group import device_for, join, rendezvous
+    from aios_ray.training.worker import work
+
+    context, seconds = ray.train.get_context(), 60 * assignment.job.train.timeout_minutes
+    rank, size = context.get_world_rank(), context.get_world_size()
+    with explained(assignment.job):
+        torch.set_num_threads(max(int(demand.cpus), _THREADS_BESIDE_A_GPU if demand.gpu else 1))
+        device = device_for("cuda", _gpu_index()) if demand.gpu else device_for("cpu", 0)
+        store = rendezvous(rank, size, ray.util.get_node_ip_address(), broadcast_from_rank_zero, seconds)
+        group = join(device, seconds, store, rank, size)
+    work(assignment, group, _DrainWatch())
+
+
+def _gpu_index() -> int:
+    return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
+
+
+class _DrainWatch:
+    """Whether this node is about to be preempted. Ray Train's own way to ask is a barrier."""
+
+    def __init__(self) -> None:
+        self._node = ray.get_runtime_context().get_node_id()
+        self._next_look = 0.0
+
+    def __call__(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + _DRAIN_POLL_SECONDS
+        return self._node in draining_nodes()

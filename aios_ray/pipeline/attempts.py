@@ -1,0 +1,97 @@
+"""Starting workers until the run is finished: on Ray, or in the processes that torchrun has started."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from aios_ray import console
+from aios_ray.cache.shard import DamagedShard
+from aios_ray.cluster.session import Session
+from aios_ray.errors import AiosError
+from aios_ray.job import Job
+from aios_ray.pipeline.prepare import prepare
+from aios_ray.pipeline.watch import Stopped, Watch
+from aios_ray.runs import checkpoints, memory
+from aios_ray.runs.assignment import Assignment, Interruption
+from aios_ray.runs.base_model import Shape
+from aios_ray.runs.run import Run
+from aios_ray.storage.lease import Ticket
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A run that is pinned and laid out, in the hands of its one writer."""
+
+    job: Job
+    run: Run
+    ticket: Ticket
+    steps: int
+    shape: Shape
+    max_seq_length: int
+
+
+Launch = Callable[[Ready, Session], None]
+
+
+def on_ray(ready: Ready, session: Session) -> None:
+    """Restart after whatever a restart may cure, on as many workers as can be had."""
+    session.start()
+    from aios_ray.cluster import capacity
+    from aios_ray.cluster.training import run_attempt
+
+    job, train = ready.job, ready.job.train
+    fewest = 1
+    if capacity.may_use_gpus(train):
+        gpu_bytes = int((train.gpu_memory_gb or 0) * 2**30) or capacity.gpu_bytes() or memory.H100_BYTES
+        memory.check_fit(ready.shape, job, ready.max_seq_length, gpu_bytes)
+        fewest = memory.fewest_workers(ready.shape, job, ready.max_seq_length, gpu_bytes)
+    demand = capacity.demand_of(train, session.embedded)
+    restarting, repaired, in_vain = False, False, 0
+    while True:
+        at_least = train.min_workers or (fewest if restarting else train.workers)
+        workers = capacity.wait_for_workers(demand, train, at_least, restarting)
+        saved = _newest_checkpoint(ready.run)
+        try:
+            launch = partial(run_attempt, demand=demand, workers=workers)
+            return attempt(ready, workers, "GPU" if demand.gpu else "CPU", launch)
+        except DamagedShard as damage:
+            if repaired and _newest_checkpoint(ready.run) == saved:
+                raise
+            repaired = True
+            repair(job, session, damage)
+        except Interruption as interruption:
+            in_vain = in_vain + 1 if _newest_checkpoint(ready.run) == saved else 1
+            if in_vain > train.max_restarts:
+                raise AiosError(
+                    f"{interruption} Giving up after {console.count(train.max_restarts, 'restart')} "
+                    "(train.max_restarts). If the system kills the workers, they may lack memory. "
+                    "Run the same command again to resume."
+                ) from interruption
+            console.warn(f"{interruption} Restarting from the last checkpoint.")
+        restarting = True
+
+
+def attempt(ready: Ready, workers: int, device: str, launch: Callable[[Assignment], None]) -> None:
+    """One life of the workers. Returns only if the run is finished, and no signal has come."""
+    console.note(
+        f"Training {console.count(ready.steps, 'step')} on {console.count(workers, f'{device} worker')} "
+        f"({ready.job.train.strategy})."
+    )
+    watch = Watch(ready.job, ready.ticket, ready.steps, workers, device)
+    with watch.watching() as assignment:
+        launch(assignment)
+    if watch.signal:
+        saved = _newest_checkpoint(ready.run)
+        state = f"Step {saved:,} of {ready.steps:,} is saved." if saved else "No step is saved."
+        raise Stopped(f"Stopped. {state} Run the same command again to go on.", watch.signal)
+    if watch.attempt.ended != "finished":
+        raise Interruption("A worker was told to leave, so the workers saved a checkpoint and stopped.")
+
+
+def repair(job: Job, session: Session, damage: DamagedShard) -> None:
+    console.warn(f"{damage} Rebuilding it now.")
+    prepare(job, session, repair=True)
+
+
+def _newest_checkpoint(run: Run) -> int:
+    return max(checkpoints.kept_steps(run), default=0)

@@ -1,0 +1,35 @@
+"""Turning any kept checkpoint into a model folder."""
+
+from aios_ray.cache.dataset import Dataset
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.runs.checkpoints import kept_steps
+from aios_ray.runs.pin import Pin
+from aios_ray.runs.run import PIN, Run
+from aios_ray.storage import open_storage
+
+
+def export_run(
+    run: Run, step: int | None, output: str | None, dtype: str | None, trust_remote_code: bool
+) -> tuple[int, str]:
+    """The step that was exported, and where to. Trust comes from the caller, never from the storage."""
+    kept = kept_steps(run)
+    if not kept:
+        raise AiosError(f"The run {run.name} has no checkpoint yet. Train it further first.")
+    step = kept[-1] if step is None else step
+    if step not in kept:
+        raise UsageError(
+            f"{run.name} has no checkpoint of step {step}. Choose from {', '.join(map(str, kept))}."
+        )
+    target = open_storage(output or run.url(f"exports/{step}"))
+    if output and next(target.entries(), None):
+        raise UsageError(f"{target.uri} is not empty. Give --output a new folder.")
+    pin = run.read(PIN, Pin)
+    assert pin
+    dataset = Dataset.open(run.storage, pin.dataset_key)
+
+    from aios_ray.training.export import export_checkpoint
+    from aios_ray.training.subject import Subject
+
+    target.delete_folder("")
+    export_checkpoint(Subject.open(run, pin, dataset, trust_remote_code), step, dtype, target)
+    return step, target.uri

@@ -1,0 +1,146 @@
+"""The main job: prepare the data, pin the run, train, and report."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from aios_ray import console
+from aios_ray.batching.plan import Layout, lay_out
+from aios_ray.batching.windows import Windows
+from aios_ray.cache.dataset import Dataset
+from aios_ray.cache.shard import DamagedShard
+from aios_ray.cluster.session import Session
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job import Job
+from aios_ray.pipeline.attempts import Launch, Ready, on_ray, repair
+from aios_ray.pipeline.prepare import prepare
+from aios_ray.runs import base_model, upkeep
+from aios_ray.runs.base_model import Origin
+from aios_ray.runs.compatibility import check_length, check_tokenizer
+from aios_ray.runs.journal import read_metrics
+from aios_ray.runs.pin import Pin, check_dataset, check_settings, pin
+from aios_ray.runs.report import report
+from aios_ray.runs.run import LAYOUT, METRICS, MODEL, PIN, REPORT, RESULT, Result, Run
+from aios_ray.storage import open_storage
+from aios_ray.storage.lease import Ticket
+
+
+@dataclass(frozen=True)
+class Trained:
+    run: Run
+    dataset_key: str
+    steps: int
+    seconds: float | None
+    """None if the run was finished already."""
+
+    def as_json(self) -> dict[str, Any]:
+        metrics = read_metrics(self.run) or [{}]
+        return {
+            "name": self.run.name,
+            "status": "already_finished" if self.seconds is None else "trained",
+            "model": self.run.url(MODEL),
+            "metrics": self.run.url(METRICS),
+            "report": self.run.url(REPORT),
+            "steps": self.steps,
+            "dataset_key": self.dataset_key,
+            "first_loss": metrics[0].get("loss"),
+            "loss": metrics[-1].get("loss"),
+            "initial_eval_loss": metrics[0].get("initial_eval_loss"),
+            "eval_loss": metrics[-1].get("eval_loss"),
+        }
+
+    def summary(self) -> str:
+        facts, steps = self.as_json(), console.count(self.steps, "step")
+        took = "was finished already" if self.seconds is None else f"finished in {self.seconds:,.0f} s"
+        lines = [f"The run {self.run.name} {took}: {steps} on the dataset {self.dataset_key}."]
+        for title, first, last in [
+            ("Loss", "first_loss", "loss"),
+            ("Held out", "initial_eval_loss", "eval_loss"),
+        ]:
+            if facts[first] is not None and facts[last] is not None:
+                lines.append(
+                    f"{title + ':':<10}{facts[first]:.4f} at the start, {facts[last]:.4f} at the end"
+                )
+        return "\n".join(
+            [*lines, *(f"{name.title() + ':':<10}{facts[name]}" for name in ("model", "report"))]
+        )
+
+
+def train(job: Job, session: Session, restart: bool = False, launch: Launch = on_ray) -> Trained:
+    """Start the job's run, resume it, or return it if it is finished."""
+    if job.model is None:
+        raise UsageError("There is no model to train. Set model.name_or_path.")
+    run, started = Run(open_storage(job.storage), job.name), time.monotonic()
+    if restart and job.model.name_or_path.startswith(run.url() + "/"):
+        raise UsageError("--restart would move the very model that this job starts from. Use another `name`.")
+    if not restart and (result := run.read(RESULT, Result)) and (pinned := run.read(PIN, Pin)):
+        _model_and_data(job, run, session, pinned)
+        return Trained(run, pinned.dataset_key, result.steps, None)
+    with run.writing() as lease:
+        pinned = None if restart else run.read(PIN, Pin)
+        model, dataset = _model_and_data(job, run, session, pinned)
+        shape = base_model.shape_of(model)
+        layout = run.read(LAYOUT, Layout) if pinned else None
+        if layout is None:
+            layout = _lay_out(job, dataset, session)
+            check_length(model, shape, layout.longest_row)
+            if not pinned:
+                _begin(job, run, model, dataset)
+            run.write(LAYOUT, layout)
+        try:
+            if not run.read(RESULT, Result):
+                launch(Ready(job, run, lease.ticket, layout.steps, shape, dataset.max_seq_length), session)
+        except AiosError:
+            _forget_if_untrained(run, lease.ticket)
+            raise
+        finally:
+            _report(run, lease.ticket, dataset)
+    return Trained(run, dataset.key, layout.steps, time.monotonic() - started)
+
+
+def _model_and_data(job: Job, run: Run, session: Session, pinned: Pin | None) -> tuple[Origin, Dataset]:
+    """Settings are compared first, so that a refused job tokenizes nothing."""
+    assert job.model
+    model = base_model.resolve(job.model, pinned.model if pinned else None)
+    if pinned:
+        check_settings(run, pinned, job, model)
+    prepared = prepare(job, session)
+    console.note(prepared.summary())
+    if pinned:
+        check_dataset(run, pinned, job, prepared.dataset.key)
+    return model, prepared.dataset
+
+
+def _lay_out(job: Job, dataset: Dataset, session: Session) -> Layout:
+    windows = Windows(dataset, job.train.seed, job.train.packing)
+    try:
+        return lay_out(windows, job.train, session.run_tasks)
+    except DamagedShard as damage:
+        repair(job, session, damage)
+        return lay_out(windows, job.train, session.run_tasks)
+
+
+def _begin(job: Job, run: Run, model: Origin, dataset: Dataset) -> None:
+    """An old run is moved only now, when the new one is known to be sound."""
+    if job.data.key or job.tokenizer.name_or_path:
+        check_tokenizer(model, dataset.tokenizer_folder())
+    if run.storage.head(run.key(PIN)):
+        console.note(f"The old run is now {upkeep.set_aside(run).name}.")
+    upkeep.clear(run)
+    pin(run, job, model, dataset.key)
+
+
+def _forget_if_untrained(run: Run, ticket: Ticket) -> None:
+    """A job that failed before its first step is about to be corrected, and should need no --restart."""
+    with suppress(AiosError):
+        if ticket.holds(run.storage) and not run.storage.head(run.key(METRICS)):
+            upkeep.clear(run)
+
+
+def _report(run: Run, ticket: Ticket, dataset: Dataset) -> None:
+    try:
+        if ticket.holds(run.storage) and (pinned := run.read(PIN, Pin)):
+            run.storage.put(run.key(REPORT), report(run, pinned, dataset).encode(errors="replace"))
+    except AiosError as error:
+        console.warn(f"the report was not written. {error}")
