@@ -13,6 +13,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from aios_ray.errors import UsageError
 from aios_ray.job.root import Job
+from aios_ray.storage import StorageError, open_storage
 
 MAX_JOB_BYTES = 1 << 20
 MAX_JOB_VALUES = 100_000
@@ -22,23 +23,27 @@ Place = tuple[int | str, ...]
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
-    """The job in the YAML or JSON file `path`, with `overrides` such as `train.workers=4` applied."""
-    path = Path(path)
+    """The job in the YAML or JSON file at a path or URI, with `overrides` such as `train.workers=4` applied."""
+    path = str(path)
+    name = Path(path).name
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_JOB_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read the job file {path}: {error.strerror}. Check the path.") from error
+        folder = open_storage(path.removesuffix(name) or ".")
+        entry = folder.head(name)
+        if entry is None:
+            raise UsageError(f"There is no job file {path}. Check the path.")
+        text = folder.get_range(name, 0, min(entry.size, MAX_JOB_BYTES + 1))
+    except StorageError as error:
+        raise UsageError(str(error)) from error
     if len(text) > MAX_JOB_BYTES:
         raise UsageError(f"{path} is over 1 MiB, too large for a job file. Name data under data.sources.")
-    settings = _parse(text, str(path))
+    settings = _parse(text, path)
     if not isinstance(settings, dict):
         raise UsageError(f"{path} holds no settings. A job file has sections such as `model:` and `data:`.")
     overridden = {_override(settings, override): override for override in overrides}
     if settings.get("name") is None:
-        settings["name"] = re.sub(r"[^\w.-]+", "-", path.stem).lstrip(".-")[:100] or "job"
+        settings["name"] = re.sub(r"[^\w.-]+", "-", Path(name).stem).lstrip(".-")[:100] or "job"
     try:
-        return Job.model_validate(settings, context={"folder": path.absolute().parent})
+        return Job.model_validate(settings, context={"folder": folder.uri})
     except ValidationError as error:
         # A misspelt setting also leaves the real one missing; the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -93,6 +98,7 @@ def _override(settings: dict[str, Any], override: str) -> Place:
         raise UsageError(f"{override!r} is not an override. Write SETTING=VALUE, such as train.workers=4.")
     place: Place = tuple(int(p) if p.isdecimal() else p for p in re.sub(r"\[(\d+)]", r".\1", name).split("."))
     node: Any = settings
+    part: Any
     for depth, part in enumerate(place):
         if isinstance(node, list) and not (isinstance(part, int) and part < len(node)):
             raise UsageError(
@@ -119,7 +125,7 @@ def _origin(place: Place, overridden: dict[Place, str]) -> str | None:
     return None
 
 
-def _file_line(path: Path, text: bytes, place: Place) -> str:
+def _file_line(path: str, text: bytes, place: Place) -> str:
     node, line = YAML().compose(text), ""
     for part in place:
         if isinstance(part, int) and node.id == "sequence" and part < len(node.value):

@@ -1,6 +1,7 @@
 """What all sections of the job file share."""
 
 import os
+import posixpath
 from pathlib import Path
 from typing import Annotated
 
@@ -27,8 +28,11 @@ def from_job_folder(value: str, info: ValidationInfo) -> str:
     value = value.removeprefix("file://")
     if is_uri(value):
         return value
-    folder = (info.context or {}).get("folder") or Path.cwd()
-    return os.path.normpath(folder / Path(value).expanduser())
+    folder, path = str((info.context or {}).get("folder") or Path.cwd()), Path(value).expanduser()
+    if is_uri(folder) and not path.is_absolute():
+        scheme, _, prefix = folder.partition("://")
+        return f"{scheme}://{posixpath.normpath(f'{prefix}/{path.as_posix()}')}"
+    return os.path.normpath(folder / path)
 
 
 def _folder_or_name(value: str, info: ValidationInfo) -> str:

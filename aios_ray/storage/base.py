@@ -74,6 +74,10 @@ class Storage(ABC):
         """Put if absent. Of several racing writers with different data, exactly one gets True."""
 
     @abstractmethod
+    def move(self, key: str, new_key: str) -> None:
+        """Rename a file, replacing what is there."""
+
+    @abstractmethod
     def head(self, key: str) -> Entry | None: ...
 
     @abstractmethod

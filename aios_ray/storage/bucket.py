@@ -115,6 +115,10 @@ class Bucket(Storage):
 
         return self._retried("write", key, attempt)
 
+    def move(self, key: str, new_key: str) -> None:
+        self._retried("copy", key, lambda: self._store.copy(self._path(key), self._path(new_key)))
+        self.delete([key])
+
     def head(self, key: str) -> Entry | None:
         with suppress(Missing):
             return self._entry(self._retried("read", key, lambda: self._store.head(self._path(key))))

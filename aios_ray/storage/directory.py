@@ -53,6 +53,12 @@ class Directory(Storage):
                 return False
             return True
 
+    def move(self, key: str, new_key: str) -> None:
+        with self._explained("move", key):
+            self._path(new_key).parent.mkdir(parents=True, exist_ok=True)
+            self._path(key).replace(self._path(new_key))
+        self.delete([key])
+
     def head(self, key: str) -> Entry | None:
         with suppress(Missing), self._explained("read", key):
             status = self._path(key).stat()
@@ -73,7 +79,7 @@ class Directory(Storage):
         return sorted(child.name for child in self._children(folder) if child.is_dir())
 
     def delete(self, keys: Iterable[str]) -> None:
-        parents = set()
+        parents: set[Path] = set()
         for key in keys:
             with self._explained("delete", key):
                 self._path(key).unlink(missing_ok=True)
@@ -130,5 +136,5 @@ class Directory(Storage):
 
 
 def _entry(key: str, status: os.stat_result) -> Entry:
-    etag = f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}"
+    etag = f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}-{status.st_size:x}"
     return Entry(key, status.st_size, etag, status.st_mtime)
