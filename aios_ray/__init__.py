@@ -19,7 +19,10 @@ def open_dataset(
     A label is -100 where the token is not trained. `storage` defaults as in a job file.
     """
     from aios_ray.cache.dataset import Dataset
+    from aios_ray.cache.health import mark_used
     from aios_ray.folders import default_storage
     from aios_ray.storage import open_storage
 
-    return Dataset.open(open_storage(storage or default_storage()), key, split)
+    dataset = Dataset.open(open_storage(storage or default_storage()), key, split)
+    mark_used(dataset.storage, dataset.manifest)
+    return dataset

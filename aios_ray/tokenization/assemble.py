@@ -3,12 +3,11 @@
 import numpy as np
 import xxhash
 
-from aios_ray.errors import AiosError
 from aios_ray.sources.samples import Bad
 from aios_ray.tokenization.bundle import Facts
 from aios_ray.tokenization.encoders import Encoded
 from aios_ray.tokenization.labels import Labelled
-from aios_ray.tokenization.tokenized import NOTHING_TO_TRAIN, Flag, Tokenized
+from aios_ray.tokenization.tokenized import NOTHING_TO_TRAIN, Flag, SampleError, Tokenized
 
 
 def assemble(
@@ -61,8 +60,8 @@ def _with_text_markers(encoded: Encoded, is_text: np.ndarray, facts: Facts) -> t
     if not is_text.any():
         return encoded.ids, encoded.lengths
     if facts.eos_id is None:
-        raise AiosError(
-            "The tokenizer has no EOS token to end a text with. Set eos_token in its configuration."
+        raise SampleError(
+            "it holds texts, but the tokenizer has no EOS token to end them. Set eos_token in its files."
         )
     ends = np.cumsum(encoded.lengths)
     starts, is_empty = ends - encoded.lengths, encoded.lengths == 0

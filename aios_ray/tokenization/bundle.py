@@ -2,11 +2,12 @@
 
 import io
 import zipfile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from aios_ray.tokenization.templates import Template
+if TYPE_CHECKING:  # A hit reads the facts, and renders nothing.
+    from aios_ray.tokenization.templates import Template
 
 _FACTS = "aios.json"
 
@@ -41,13 +42,16 @@ class Bundle(msgspec.Struct, frozen=True):
     def tokenizer_json(self) -> str:
         return self.files["tokenizer.json"].decode()
 
-    def template(self) -> Template | None:
+    def template(self) -> "Template | None":
+        from aios_ray.tokenization.templates import Template
+
         text = self.files.get("chat_template.jinja")
         return None if text is None else Template(text.decode(), self.facts.template_variables)
 
-    def packed(self) -> bytes:
+    def packed(self, comment: str = "") -> bytes:
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
+            archive.comment = comment.encode()
             for name, data in sorted({**self.files, _FACTS: msgspec.json.encode(self.facts)}.items()):
                 archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, compresslevel=1)
         return buffer.getvalue()

@@ -14,9 +14,6 @@ from aios_ray.tokenization.encoders import Encoded, FastEncoder, ReferenceEncode
 from aios_ray.tokenization.labels import Labelled, Labeller
 from aios_ray.tokenization.tokenized import Tokenized
 
-TRANSFORM_VERSION = 1
-"""Part of every recipe. Raise it with any change that can change a stored row."""
-
 _CHECK_EVERY = 100
 
 
@@ -30,8 +27,7 @@ class Engine:
         self._special_tokens = [token.content for token in added if token.special]
         self._fast_encoder = FastEncoder.serving(self._encoder) if fast else None
         self._fast_labeller = Labeller(self._template, train_on, self._special_tokens, fast) if fast else None
-        self.disagreed = False
-        """Whether a fast engine passed the probes, but then differed on a real row."""
+        self._disagreed = False
 
         texts = [*probes.TEXTS, *(f" {token.content} a{token.content}\n" for token in added)]
         cuts = [[0, len(text) // 2, len(text) // 3, len(text)] for text in texts]
@@ -50,8 +46,9 @@ class Engine:
         return Labeller(self._template, self._train_on, self._special_tokens, fast=False)
 
     @property
-    def encodes_fast(self) -> bool:
-        return self._fast_encoder is not None
+    def state(self) -> str:
+        """`fast` or `reference` for how it encodes; `disagreed` once a fast engine has differed on a row."""
+        return "disagreed" if self._disagreed else "fast" if self._fast_encoder else "reference"
 
     def tokenize(self, samples: Sequence[Sample]) -> Tokenized:
         results = list(map((self._fast_labeller or self._labeller).label, samples))
@@ -61,7 +58,7 @@ class Engine:
             samples, results, rows, encoded
         ):
             self._fast_encoder = self._fast_labeller = None
-            self.disagreed = True
+            self._disagreed = True
             return self.tokenize(samples)
         return assemble(results, rows, encoded, self._facts)
 
@@ -89,4 +86,4 @@ def _encode(encoder: FastEncoder | ReferenceEncoder, rows: Sequence[Labelled]) -
 
 
 def _same(ours: Encoded, theirs: Encoded) -> bool:
-    return all(map(np.array_equal, ours, theirs))
+    return all(np.array_equal(getattr(ours, name), getattr(theirs, name)) for name in Encoded._fields)

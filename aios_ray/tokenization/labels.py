@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aios_ray.errors import AiosError
 from aios_ray.job.data import TrainOn
 from aios_ray.sources.samples import Bad, Conversation, Message, Sample
 from aios_ray.tokenization.templates import Refusal, Template, reasoning_of
@@ -14,12 +13,9 @@ from aios_ray.tokenization.tokenized import (
     REFUSED,
     TURNS_NOT_FOUND,
     Flag,
+    SampleError,
 )
 from aios_ray.tokenization.turns import Located, TurnFinder
-
-
-class NoTemplate(AiosError):
-    """A conversation met a tokenizer that has no chat template."""
 
 
 class Labelled(NamedTuple):
@@ -33,7 +29,7 @@ class Labeller:
     def __init__(
         self, template: Template | None, train_on: TrainOn, special_tokens: Sequence[str], fast: bool
     ) -> None:
-        self.finder = template and TurnFinder(template, fast)
+        self.finder = TurnFinder(template, fast) if template else None
         self._train_on = train_on
         self._special = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
 
@@ -53,8 +49,8 @@ class Labeller:
 
     def _conversation(self, conversation: Conversation) -> Labelled | Bad:
         if self.finder is None:
-            raise NoTemplate(
-                "this is a conversation, but the tokenizer has no chat template. "
+            raise SampleError(
+                "it holds conversations, but the tokenizer has no chat template. "
                 "Set tokenizer.chat_template to a .jinja file or a name such as tulu."
             )
         messages = conversation.messages

@@ -1,4 +1,4 @@
-"""Rendering conversations in which marks stand in for the content, to see what a template writes around it."""
+"""Rendering conversations with marks in place of the content, to see what a template writes around it."""
 
 import re
 from typing import Any, NamedTuple

@@ -116,7 +116,7 @@ def _one_template(templates: str | dict[str, str] | None) -> str | None:
 
 
 def _as_trained(template: str, variables: dict[str, Any], spec: TokenizerSpec) -> str:
-    """The template with the job's settings written in, so that the exported model is prompted as it learned."""
+    """The template with the job's settings written in, so that the model is later prompted as it learned."""
     if spec.settings.add_bos:
         probe = Template(template, variables)
         texts = []
@@ -171,6 +171,6 @@ def _check_agreement(
                 )
     if not agree:
         raise AiosError(
-            f"The tokenizer of {spec.name} does more than its tokenizer.json and chat template say, so its rows "
-            "cannot be made exactly. Set tokenizer.name_or_path to a plain version of it."
+            f"The tokenizer of {spec.name} does more than its tokenizer.json and chat template say, so "
+            "its rows cannot be made exactly. Set tokenizer.name_or_path to a plain version of it."
         )

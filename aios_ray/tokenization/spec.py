@@ -58,7 +58,7 @@ def find_tokenizer(
     if not files:
         raise AiosError(f"{name} holds no tokenizer files. Set tokenizer.name_or_path to one that does.")
     content: dict[str, object] = {
-        "format": BUNDLE_FORMAT,
+        "bundle_format": BUNDLE_FORMAT,
         "tokenizer": text_digest(json.dumps([files, _class_hints(folder)], sort_keys=True)),
         "template": None if template is None else text_digest(template),
         "template_args": json.dumps(settings.template_args, sort_keys=True),

@@ -45,7 +45,7 @@ def learn_style(template: Template) -> Style:
     def ending(marked: Marked | None) -> str | None:
         return marked.frames[-1] if marked else None
 
-    user, assistant, next_user, next_assistant = two_rounds = _marked(
+    user, assistant, _, next_assistant = two_rounds = _marked(
         "user", "assistant", "user", "assistant"
     )
     single, double = render([user, assistant]), render(two_rounds)

@@ -35,7 +35,7 @@ class Template:
     def __init__(self, text: str, variables: Mapping[str, Any], date: datetime = TEMPLATE_DATE) -> None:
         # `with` scopes variables as transformers' `generation` tag does, and both engines know it.
         self._text = _GENERATION_TAG.sub(r"\1with\2", text)
-        self._globals = {"raise_exception": _refuse, "strftime_now": date.strftime}
+        self._globals: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": date.strftime}
         self._globals |= {"documents": None, **variables}
         self._sandbox = _Sandbox()
         try:
@@ -150,7 +150,7 @@ def _to_json(
 def _runaway() -> NoReturn:
     raise AiosError(
         f"The chat template writes over {MAX_OUTPUT_CHARACTERS:,} characters, or counts over "
-        f"{MAX_RANGE_STEPS:,} steps, for one sample. Correct it, or choose another with tokenizer.chat_template."
+        f"{MAX_RANGE_STEPS:,} steps, for one sample. Correct it, or set another tokenizer.chat_template."
     )
 
 

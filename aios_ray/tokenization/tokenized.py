@@ -6,13 +6,21 @@ from enum import IntFlag
 import numpy as np
 from numpy.typing import NDArray
 
+from aios_ray.errors import AiosError
 from aios_ray.sources.samples import Bad
+
+TRANSFORM_VERSION = 1
+"""Part of every recipe. Raise it with any change that can change a stored row."""
 
 NO_ASSISTANT_TURN = "no assistant turn"
 REFUSED = "refused by the template"
 TURNS_NOT_FOUND = "turns not found"
 NOTHING_TO_TRAIN = "nothing to train"
 """Every answer is empty or has weight 0, or a text is empty. Such a sample is dropped, but is not bad."""
+
+
+class SampleError(AiosError):
+    """The tokenizer cannot take this kind of sample at all. The message goes after a file's name."""
 
 
 class Flag(IntFlag):

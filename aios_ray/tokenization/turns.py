@@ -78,7 +78,8 @@ class TurnFinder:
 
     def _fill(self, layout: Layout, contents: Sequence[str]) -> Located:
         marks, frames = layout.marked
-        parts, starts, position = [], [], 0
+        parts: list[str] = []
+        starts, position = [], 0
         for mark, frame in zip(marks, frames, strict=False):
             content = contents[mark.message]
             parts += (frame, content)
@@ -112,7 +113,7 @@ class TurnFinder:
             if layout is None or marked is None:
                 continue
             outside = self._outside(layout, marked, messages)
-            turns = outside and self._align(text, layout.holes, outside, messages)
+            turns = self._align(text, layout.holes, outside, messages) if outside else None
             if turns is not None:
                 return Located(text, turns, layout.leaves_out, rewritten=True)
         return None
@@ -129,7 +130,7 @@ class TurnFinder:
         )
 
     def _outside(self, layout: Layout, marked: Marked, messages: list[Message]) -> list[str] | None:
-        """The text before, between and after the holes, from a render in which only the assistant is marked."""
+        """The text before, between and after the holes, from a render with marks for the assistant only."""
         # Without the other turns' marks, two runs of one message lie side by side.
         theirs = [mark for mark in layout.marked.marks if messages[mark.message]["role"] == "assistant"]
         if marked.marks != theirs:

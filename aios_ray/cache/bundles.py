@@ -1,0 +1,30 @@
+"""The tokenizer bundle in the storage. The first one stored serves everybody, whatever their transformers."""
+
+from aios_ray.cache import keys, seal
+from aios_ray.storage import Storage
+from aios_ray.tokenization.bundle import Bundle
+from aios_ray.tokenization.spec import TokenizerSpec
+
+
+def load_bundle(storage: Storage, digest: str) -> Bundle | None:
+    """None if it is missing or damaged."""
+    data = storage.find(keys.bundle_key(digest))
+    return Bundle.unpacked(data) if data and seal.is_intact(data) else None
+
+
+def store_bundle(storage: Storage, digest: str, bundle: Bundle) -> Bundle:
+    """Returns the bundle that is stored now, which is another builder's if that one came first."""
+    data = seal.sealed(bundle.packed(comment=seal.BLANK))
+    if not storage.create(keys.bundle_key(digest), data):
+        if first := load_bundle(storage, digest):
+            return first
+        storage.put(keys.bundle_key(digest), data)
+    return bundle
+
+
+def ensure_bundle(storage: Storage, spec: TokenizerSpec) -> Bundle:
+    if stored := load_bundle(storage, spec.digest):
+        return stored
+    from aios_ray.tokenization.resolve import resolve
+
+    return store_bundle(storage, spec.digest, resolve(spec))

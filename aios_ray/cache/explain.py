@@ -1,0 +1,86 @@
+"""Why a request is a miss, told against the stored dataset that is most like it."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from aios_ray import console
+from aios_ray.cache import keys
+from aios_ray.cache.manifest import MANIFEST, STATISTICS, Manifest, load_manifest
+from aios_ray.cache.request import Request
+from aios_ray.errors import AiosError
+
+_COMPARED_DATASETS = 50
+_BY_CONTENT = {"tokenizer": "the tokenizer's files changed", "template": "template changed"}
+
+
+def explain_miss(request: Request) -> str:
+    nearest = _nearest(request)
+    if nearest is None:
+        return "No stored dataset is like this one."
+    ours, theirs = request.settings, nearest.statistics["settings"]
+    reasons = [
+        _BY_CONTENT.get(name) or f"{name} changed from {theirs.get(name)} to {ours.get(name)}"
+        for name in dict.fromkeys([*ours, *theirs])
+        if ours.get(name) != theirs.get(name)
+    ]
+    reasons += _source_changes(request, nearest)
+    return (
+        f"Compared with dataset {nearest.key[:12]}: {'; '.join(reasons) or 'the files are in another order'}."
+    )
+
+
+def _nearest(request: Request) -> Manifest | None:
+    """Among the newest datasets, by their small statistics. Only the winner's manifest is read."""
+    entries = [entry for entry in request.storage.entries("datasets") if entry.key.endswith(f"/{MANIFEST}")]
+    scored = []
+    for entry in sorted(entries, key=lambda entry: -entry.modified)[:_COMPARED_DATASETS]:
+        with suppress(
+            AiosError, ValueError, KeyError, TypeError, AttributeError
+        ):  # Damage is `verify`'s to tell.
+            statistics = json.loads(request.storage.get(entry.key.removesuffix(MANIFEST) + STATISTICS))
+            scored.append((_likeness(request, statistics), entry.modified, entry.key.split("/")[1]))
+    if scored and max(scored)[0][0]:
+        with suppress(AiosError):
+            return load_manifest(request.storage, max(scored)[2])
+    return None
+
+
+def _likeness(request: Request, statistics: dict[str, Any]) -> tuple[int, int]:
+    """How many sources are the same by name or by content; then how little else differs."""
+    theirs = statistics["sources"]
+    shared = sum(
+        any(s.settings.path == t["name"] or s.content == t["content"] for t in theirs)
+        for s in request.sources
+    )
+    alike = sum(statistics["settings"].get(name) == value for name, value in request.settings.items())
+    for source, other in zip(request.sources, theirs, strict=False):
+        alike += (source.content == other["content"]) + (keys.amount_of(source.settings) == other["amount"])
+    return shared, alike - abs(len(theirs) - len(request.sources))
+
+
+def _source_changes(request: Request, nearest: Manifest) -> list[str]:
+    reasons = []
+    if len(request.sources) != len(nearest.sources):
+        reasons.append(f"{console.count(len(request.sources), 'source')} in place of {len(nearest.sources)}")
+    else:
+        for source, entry, statistics in zip(
+            request.sources, nearest.sources, nearest.statistics["sources"], strict=True
+        ):
+            if keys.amount_of(source.settings) != statistics["amount"]:
+                reasons.append(f"the amount, limit or hold-out of {source.settings.path} changed")
+            if source.recipe.reader != entry.recipe.reader:
+                reasons.append(f"the way of reading {source.settings.path} changed")
+    if {s.content for s in request.sources} == {s["content"] for s in nearest.statistics["sources"]}:
+        return reasons
+    stored = {file.identity for source in nearest.sources for file in source.files}
+    files = {part.name: part.identity for part in request.parts.values()}
+    new = sum(identity not in stored for identity in files.values())
+    if new:
+        verb = "is" if new == 1 else "are"
+        reasons.append(
+            f"{new:,} of {console.count(len(files), 'file')} {verb} new; {len(files) - new:,} reused"
+        )
+    elif gone := len(stored - set(files.values())):
+        reasons.append(f"{console.count(gone, 'file')} fewer")
+    return reasons

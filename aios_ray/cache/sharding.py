@@ -1,0 +1,143 @@
+"""Getting every shard of a request into the storage, and keeping what the tasks say of each."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from aios_ray import console
+from aios_ray.cache import claims, keys
+from aios_ray.cache.manifest import Count, FileEntry, ShardEntry
+from aios_ray.cache.request import Listed, Request
+from aios_ray.cache.step import Made, PieceTask, Step
+from aios_ray.cache.survey import Survey
+from aios_ray.tasks import RunTasks
+
+_BYTES_A_SECOND = {"auto": 14e6, "reference": 2e6}
+"""What one core tokenizes, roughly. This only decides whether Ray is worth starting."""
+SURVEY_SECONDS = 0.01
+
+
+@dataclass
+class Sharded:
+    """A source's shards in order, up to its `limit`. `surveys` always match what the entries select."""
+
+    listed: Listed
+    files: list[FileEntry] = field(default_factory=list)
+    shards: list[ShardEntry] = field(default_factory=list)
+    surveys: list[Survey] = field(default_factory=list)
+    pieces_done: int = 0
+    samples: int = 0
+    _lines_before: int = 0
+
+    @property
+    def samples_left(self) -> int | None:
+        return self.listed.settings.limit and self.listed.settings.limit - self.samples
+
+    def next_tasks(self) -> list[PieceTask]:
+        """All pieces; under a limit, about as many as should still be needed."""
+        listed, left, done = self.listed, self.samples_left, self.pieces_done
+        count = (
+            len(listed.pieces)
+            if left is None
+            else math.ceil(left * done / self.samples)
+            if self.samples
+            else done + 1
+        )
+        wanted = slice(done, done + count)
+        return [
+            PieceTask(listed.recipe, *pair, left)
+            for pair in zip(listed.names[wanted], listed.pieces[wanted], strict=True)
+        ]
+
+    def add(self, task: PieceTask, shards: list[Made]) -> None:
+        self.pieces_done += 1
+        if self.samples_left == 0:
+            return
+        parts = []
+        for part in task.piece.parts:
+            if not part.continues:
+                self.files.append(FileEntry(part.name, part.identity, part.unit))
+                self._lines_before = 0
+            parts.append((len(self.files) - 1, self._lines_before))
+        self._lines_before += (shards[-1].header.units or [0])[-1]
+        for made in shards:
+            left, survey = self.samples_left, made.survey
+            if left == 0:
+                break
+            cut = left if left is not None and left < survey.samples else None
+            self.shards.append(
+                ShardEntry(
+                    made.header.name,
+                    made.header.digest,
+                    parts,
+                    Count(survey.rows, survey.tokens),
+                    samples=cut,
+                )
+            )
+            self.surveys.append(survey)
+            self.samples += cut or survey.samples
+
+
+@dataclass
+class Tally:
+    built: int = 0
+    reused: int = 0
+    engines: Counter[str] = field(default_factory=Counter)
+
+    def add(self, shards: Sequence[Made]) -> None:
+        self.engines.update(made.engine for made in shards if made.engine)
+        self.built = self.engines.total()
+        self.reused += sum(not made.engine for made in shards)
+
+
+def make_shards(
+    request: Request, witness: str, run_tasks: RunTasks, status: dict[str, Any]
+) -> tuple[list[Sharded], Tally]:
+    step = Step(request.storage.uri, witness, request.choice)
+    sources, tally = [Sharded(listed) for listed in request.sources], Tally()
+    stored = request.stored()
+    unfinished = sorted({keys.digest(s.names) for s in request.sources if not stored.issuperset(s.names)})
+    with ExitStack() as leases:
+        # Datasets that differ but share a source wait for each other here. One order rules out a deadlock.
+        for name in unfinished:
+            leases.enter_context(claims.holding(request.storage, name, status))
+        if unfinished:
+            stored = request.stored()
+        while wave := [(source, task) for source in sources for task in source.next_tasks()]:
+            results = run_pieces(step, [task for _, task in wave], stored, run_tasks, tally, status)
+            for source, task in wave:
+                source.add(task, results[task.name, task.limit])
+            stored.update(task.name for _, task in wave)
+    return sources, tally
+
+
+def run_pieces(
+    step: Step,
+    tasks: list[PieceTask],
+    stored: set[str],
+    run_tasks: RunTasks,
+    tally: Tally,
+    status: dict[str, Any],
+) -> dict[tuple[str, int | None], list[Made]]:
+    """What each task made, by its name and limit. A piece that is listed twice is done once."""
+    tasks = list({(task.name, task.limit): task for task in tasks}.values())
+    new = [task for task in tasks if task.name not in stored]
+    seconds = (
+        sum(task.piece.size / _BYTES_A_SECOND[task.recipe.engine] for task in new)
+        + len(tasks) * SURVEY_SECONDS
+    )
+    title, counted = ("Tokenizing", new) if new else ("Checking shards", tasks)
+    results = {}
+    with console.progress(title, sum(task.piece.size for task in counted), "byte") as progress:
+        status["doing"] = title.lower()
+        for position, shards in run_tasks(step, tasks, seconds):
+            task = tasks[position]
+            results[task.name, task.limit] = shards
+            tally.add(shards)
+            if not new or task.name not in stored:
+                progress.advance(task.piece.size)
+                status["doing"] = f"{title.lower()}, {progress.status()}"
+    return results
