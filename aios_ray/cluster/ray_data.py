@@ -1,0 +1,68 @@
+"""Running independent tasks as one Ray Data read. Each task does all its work where it reads."""
+
+import math
+import os
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+from ray.data.block import BlockMetadata
+from ray.data.datasource import Datasource, ReadTask
+
+from aios_ray.cluster import autoscaler
+from aios_ray.errors import AiosError
+from aios_ray.tasks import Item, Result
+
+_TASK_SECONDS = 0.25
+"""Items that take less than this travel together, so that scheduling costs little beside the work."""
+
+
+def run_on_ray_data(
+    function: Callable[[Item], Result], items: Sequence[Item], seconds: float
+) -> Iterator[tuple[int, Result]]:
+    if not ray.cluster_resources().get("CPU") and not autoscaler.is_managed():
+        raise AiosError(
+            "The Ray cluster has no node with a CPU for tasks, and no autoscaler. Add a worker node."
+        )
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    together = math.ceil(len(items) / max(seconds / _TASK_SECONDS, ray.cluster_resources().get("CPU", 1), 1))
+    numbered = list(enumerate(items))
+    source = _Tasks(ray.put(function), [numbered[n : n + together] for n in range(0, len(items), together)])
+    results = ray.data.read_datasource(source, override_num_blocks=len(source.groups))
+    for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for row in batch["result"]:
+            position, result = pickle.loads(row.as_py())
+            if isinstance(result, AiosError):
+                raise result
+            yield position, result
+
+
+class _Tasks(Datasource):
+    def __init__(self, function: Any, groups: list[list[tuple[int, Any]]]) -> None:
+        super().__init__()
+        self.function, self.groups = function, groups
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_arguments: Any, **_options: Any) -> list[ReadTask]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None, input_files=None)
+        return [ReadTask(partial(_run, self.function, group), unknown) for group in self.groups]
+
+
+def _run(function: Any, group: list[tuple[int, Any]]) -> Iterator[pa.Table]:
+    # A task has one CPU, but the tokenizers would start a thread for each of the node's.
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    call, results = ray.get(function), []
+    for position, item in group:
+        try:
+            results.append(pickle.dumps((position, call(item))))
+        except AiosError as error:  # As a result, it arrives without Ray's traceback around it.
+            results.append(pickle.dumps((position, error)))
+            break
+    yield pa.table({"result": pa.array(results, pa.large_binary())})

@@ -1,0 +1,181 @@
+"""The connection to Ray: a given cluster, or an embedded one that is started only if it is needed."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Literal, Self
+
+import psutil
+
+from aios_ray import console
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.storage import Storage, is_uri, open_storage
+from aios_ray.tasks import Item, Result, run_directly
+
+_START_SECONDS = 12.0
+"""What starting an embedded Ray and its workers costs, roughly."""
+_DIRECT_SECONDS = 1.0
+
+
+class Session:
+    """A context manager that starts nothing by itself, and stops what it started."""
+
+    def __init__(self, executor: Literal["auto", "ray", "direct"] = "auto") -> None:
+        self._executor = executor
+        self._address = os.environ.get("RAY_ADDRESS") or "local"
+        self._connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        self._ours = False
+        self._earlier_children: set[psutil.Process] = set()
+        self.embedded = self._address == "local" and not self._connected
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        if not self._ours:
+            return
+        import ray
+
+        started = set(psutil.Process().children(recursive=True)) - self._earlier_children
+        try:
+            ray.shutdown()
+        finally:  # An interrupted start, or a busy worker, leaves processes that Ray does not stop.
+            for process in started:
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(started, timeout=5)
+            self._ours = self._connected = False
+
+    def start(self, min_cpus: int = 0) -> None:
+        """Connect. An embedded Ray gets at least `min_cpus` logical CPUs."""
+        if self._connected:
+            return
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        if self.embedded:
+            # Ray listens on every interface unless this is off before its import. The token stays in memory.
+            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+            os.environ.setdefault("RAY_AUTH_MODE", "token")
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+            console.note("Starting Ray on this machine.")
+        else:
+            _check_address(self._address)
+        self._earlier_children = set(psutil.Process().children(recursive=True))
+        import ray
+
+        self._ours = True
+        on_terminate = signal.getsignal(signal.SIGTERM)
+        try:
+            if self.embedded:
+                cpus = min_cpus if min_cpus > _cores() else None
+                ray.init(
+                    address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING
+                )
+            else:
+                ray.init(address=self._address, logging_level=logging.WARNING)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise AiosError(
+                f"Cannot start Ray on this machine: {reason}. Its logs are under /tmp/ray."
+                if self.embedded
+                else f"Cannot join the Ray cluster at {self._address}: {reason}. Check RAY_ADDRESS, "
+                "RAY_AUTH_MODE and RAY_AUTH_TOKEN, and that it has the same versions of Ray and Python."
+            ) from error
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own in place.
+        self._connected = True
+
+    def run_tasks(
+        self, function: Callable[[Item], Result], items: Sequence[Item], seconds: float
+    ) -> Iterator[tuple[int, Result]]:
+        """See `RunTasks`."""
+        if not items or not self._wants_ray(len(items), seconds):
+            return run_directly(function, items, seconds)
+        self.start()
+        from aios_ray.cluster.ray_data import run_on_ray_data
+
+        return run_on_ray_data(function, items, seconds)
+
+    def shares(self, storage: Storage) -> bool:
+        """Whether the workers see `storage` as this process does. It must be writable."""
+        if self.embedded or is_uri(storage.uri):
+            return True
+        self.start()
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        witness = f".aios-witness-{uuid.uuid4().hex}"
+        storage.put(witness, b"")
+        try:
+            look = ray.remote(num_cpus=0)(_sees)
+            nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+            on_each = [
+                look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True))
+                for node in nodes
+            ]
+            return bool(nodes) and all(ray.get([task.remote(storage.uri, witness) for task in on_each]))
+        finally:
+            storage.delete([witness])
+
+    def _wants_ray(self, tasks: int, seconds: float) -> bool:
+        if self._executor != "auto":
+            return self._executor == "ray"
+        if not self.embedded:
+            return seconds > _DIRECT_SECONDS
+        saved = seconds * (1 - 1 / min(tasks, _cores()))
+        return saved > (_DIRECT_SECONDS if self._connected else _START_SECONDS)
+
+
+def own_error(error: BaseException) -> AiosError | None:
+    """Our own error, from inside the wrappers that Ray puts around a worker's."""
+    pending: list[object] = [error]
+    seen = set()
+    while pending:
+        inner = pending.pop()
+        if not isinstance(inner, BaseException) or id(inner) in seen:
+            continue
+        seen.add(id(inner))
+        # Ray makes a task's error an instance of the original class too, with the traceback as its message.
+        if isinstance(inner, AiosError) and not hasattr(inner, "traceback_str"):
+            return inner
+        pending += [
+            inner.__cause__,
+            getattr(inner, "cause", None),
+            getattr(inner, "controller_failure", None),
+        ]
+        pending += getattr(inner, "worker_failures", {}).values()
+    return None
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _sees(location: str, witness: str) -> bool:
+    return open_storage(location).head(witness) is not None
+
+
+def _check_address(address: str) -> None:
+    """Ray itself would try a wrong address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if is_uri(address) or not port.isdecimal():
+        raise UsageError(
+            f"RAY_ADDRESS must be `auto` or the head's HOST:PORT (usually port 6379), not {address}. "
+            "From outside a cluster, use `ray job submit`."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, OverflowError) as error:
+        raise AiosError(
+            f"No Ray cluster answers at {address} ({error}). "
+            "Correct RAY_ADDRESS, or unset it to work on this machine."
+        ) from error
