@@ -70,7 +70,7 @@ def _as_it_is(survey: Survey, source: Source, auto_preprocess: bool, dry_run: bo
     if info and whole and not outdated:
         if survey.moves:
             console.warn(
-                f"{tree.url(next(iter(survey.moves)))} is not read: the blocks beside it are read as they are. "
+                f"{tree.url(next(iter(survey.moves)))} is not read: only the blocks beside it are. "
                 "`aios preprocess-dataset --overwrite` replaces them with blocks of the data files."
             )
         _remark(survey, keys, source)

@@ -1,7 +1,5 @@
 """The stated limits on input, and the faults that stop a job however rare they are."""
 
-from typing import Any
-
 MAX_RECORD_BYTES = 64 << 20
 MAX_NESTING = 100
 MAX_EXPANSION = 200
@@ -24,16 +22,6 @@ def too_large(place: int, unit: str | None = None) -> Fault:
 
 def too_deep(place: int | None = None) -> Fault:
     return Fault(f"a record is nested deeper than the limit of {MAX_NESTING} levels. Remove it.", place)
-
-
-def check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    raise too_deep()
 
 
 def check_expansion(stored_bytes: int, expanded_bytes: int) -> None:

@@ -19,14 +19,17 @@ def items(part: Part, number: type = Written) -> Items:
     """`number` is the type for JSON numbers with a fraction. Raises `Fault`; see `explained`."""
     match part.file.format:
         case "text":
-            return lines.numbered(part)
+            return lines.texts(part)
         case "csv" | "tsv":
             return delimited.rows(part)
         case "parquet" | "arrow":
             from aios_ray.sources.formats import tables
 
             return tables.rows(part)
-    return _json(part, number)
+        case "json" | "jsonl" if _is_document(part):
+            elements = enumerate(documents.elements(part.file), 1)
+            return ((place, _at(place, _element, text, number)) for place, text in elements)
+    return _json_lines(part, number)
 
 
 @contextmanager
@@ -47,21 +50,38 @@ def _units_before(part: Part) -> int:
     return lines.lines_before(part)
 
 
-def _json(part: Part, number: type) -> Items:
+def _is_document(part: Part) -> bool:
+    if part.continues or not documents.is_document(next(streams.chunks(part.file, 0, 1), b"")):
+        return False
+    if not part.is_whole:
+        raise Fault("it is one JSON document, not JSON Lines. Set `format: json`, or name it .json.")
+    return True
+
+
+def _json_lines(part: Part, number: type) -> Items:
+    """The hot path. A line that is a well-formed record is parsed straight from its bytes."""
+    strict = records.STRICT[number]
     parse: Callable[[str, type], Item] = block_lines.read if part.file.format == "block" else records.parse
-    texts: Iterator[tuple[int, str | None]] = lines.numbered(part)
-    if part.file.format != "block" and not part.continues:
-        head = next(streams.chunks(part.file, 0, 1), b"")
-        if documents.is_document(head):
-            if not part.is_whole:
-                raise Fault("it is one JSON document, not JSON Lines. Set `format: json`, or name it .json.")
-            parse, texts = _element, enumerate(documents.elements(part.file), 1)
-    for place, text in texts:
-        try:
-            yield place, None if text is None else parse(text, number)
-        except Fault as fault:
-            fault.place = place
-            raise
+    before, data = 0, b""
+    for before, data in lines.byte_batches(part):
+        for place, line in enumerate(() if data.isspace() else data.split(b"\n"), before + 1):
+            try:
+                record = strict(line) if line.startswith(b"{") else None
+            except (ValueError, RecursionError):
+                record = None
+            if record and block_lines.UNREADABLE not in record:
+                yield place, record
+            elif text := lines.decode(line, place - 1).lstrip("\ufeff").strip():
+                yield place, _at(place, parse, text, number)
+    yield before + data.count(b"\n"), None
+
+
+def _at(place: int, parse: Callable[[str, type], Item], text: str, number: type) -> Item:
+    try:
+        return parse(text, number)
+    except Fault as fault:
+        fault.place = place
+        raise
 
 
 def _element(text: str, number: type) -> Item:

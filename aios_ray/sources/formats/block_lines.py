@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from aios_ray.sources.faults import too_deep
 from aios_ray.sources.formats import records
 from aios_ray.sources.formats.records import Record
 from aios_ray.sources.samples import Bad
@@ -11,7 +12,7 @@ from aios_ray.sources.samples import Bad
 NOT_PLAIN = ("{", "\ufeff")
 """A text that starts like this would not be read back as it is."""
 
-_UNREADABLE = "aios:unreadable"
+UNREADABLE = "aios:unreadable"
 """The key of the record that keeps the place of a sample that could not be read, so that it is counted."""
 
 
@@ -21,7 +22,7 @@ def read(line: str, number: type) -> Record | str | Bad:
     record = records.parse(line, number)
     if isinstance(record, Bad):
         return line
-    match record.get(_UNREADABLE):
+    match record.get(UNREADABLE):
         case [str(reason), str(detail)]:
             return Bad(reason, detail)
     return record
@@ -29,12 +30,15 @@ def read(line: str, number: type) -> Record | str | Bad:
 
 def write(item: Record | str | Bad) -> str:
     if isinstance(item, Bad):
-        item = {_UNREADABLE: list(item)}
+        item = {UNREADABLE: list(item)}
     elif isinstance(item, str):
         if item and item == item.strip() and not (item.startswith(NOT_PLAIN) or "\n" in item or "\r" in item):
             return item
         item = {"text": item}
-    return _encode(item).decode()
+    try:
+        return _encode(item).decode()
+    except RecursionError:
+        raise too_deep() from None
 
 
 def _unusual(value: Any) -> Any:

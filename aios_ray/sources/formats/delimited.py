@@ -28,7 +28,7 @@ def rows(part: Part) -> Iterator[tuple[int, Record | Bad | None]]:
         elif not header:
             header = _header(cells, place)
         elif any(cells[len(header) :]) or any(header[len(cells) :]):
-            yield place, Bad("wrong number of cells", f"{len(cells)} cells under {len(header)} columns")
+            yield place, Bad("wrong number of cells", f"{len(cells)} cells under the header {header!s:.80}")
         elif [cell.strip() for cell in cells] != header:  # Joined files repeat it.
             yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     yield place, None
@@ -52,6 +52,8 @@ def _cells(part: Part) -> Iterator[tuple[int, list[str] | Bad]]:
         delimiter, first = hint[1], "\n"
     else:
         delimiter = max("\t,;" if part.file.format == "tsv" else ",;\t|", key=_QUOTED.sub("", first).count)
+    # Spaces in a cell are its own, unless the header shows that each separator is followed by one.
+    is_spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
@@ -64,7 +66,7 @@ def _cells(part: Part) -> Iterator[tuple[int, list[str] | Bad]]:
             yield line
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    reader = csv.reader(feed(), delimiter=delimiter, strict=True)
+    reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         try:
             yield place, next(reader)

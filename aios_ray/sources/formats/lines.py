@@ -17,24 +17,27 @@ def batches(part: Part, keep_ends: bool = False) -> Iterator[tuple[int, str]]:
 
     Lines end with LF, CRLF or CR, and nothing else. Unless `keep_ends`, each comes ending with LF.
     """
+    for before, data in byte_batches(part, keep_ends):
+        text = decode(data, before)
+        yield before, _MARKS.sub("", text) if "\ufeff" in text else text
+
+
+def byte_batches(part: Part, keep_ends: bool = False) -> Iterator[tuple[int, bytes]]:
     before = 0
     try:
         for data in _whole_lines(part):
-            text = decode(data, before)
-            if "\ufeff" in text:
-                text = _MARKS.sub("", text)
             if not keep_ends:
-                if "\r" in text:
-                    text = text.replace("\r\n", "\n").replace("\r", "\n")
-                if not text.endswith("\n"):
-                    text += "\n"
-            yield before, text
+                if b"\r" in data:
+                    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+                if not data.endswith(b"\n"):
+                    data += b"\n"
+            yield before, data
             before += count(data)
     except OverflowError:
         raise too_large(before + 1, "line") from None
 
 
-def numbered(part: Part) -> Iterator[tuple[int, str | None]]:
+def texts(part: Part) -> Iterator[tuple[int, str | None]]:
     """Every line that is not blank, stripped; at last the number of lines, with None."""
     before, text = 0, ""
     for before, text in batches(part):

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
-from aios_ray.sources.faults import MAX_NESTING, check_nesting, too_deep
+from aios_ray.sources.faults import too_deep
 from aios_ray.sources.samples import Bad
 
 Record = dict[str, Any]
@@ -27,7 +27,7 @@ class Written(float):
         return self._text
 
 
-_DECODERS: dict[type, Callable[[str], Any]] = {
+STRICT: dict[type, Callable[[str | bytes], Any]] = {
     number: msgspec.json.Decoder(float_hook=number).decode for number in (float, Written)
 }
 
@@ -36,15 +36,13 @@ def parse_value(text: str, number: type = Written) -> Any:
     """Any JSON value. Raises ValueError."""
     try:
         try:
-            value = _DECODERS[number](text)
+            value = STRICT[number](text)
         except msgspec.DecodeError:
             # Python and pandas write NaN for a missing value, which strict JSON does not have.
             value = json.loads(text, parse_float=number, parse_constant=lambda name: None)
             json.dumps(value, ensure_ascii=False).encode()
     except RecursionError:
         raise too_deep() from None
-    if text.count("{") + text.count("[") > MAX_NESTING:
-        check_nesting(value)
     return value
 
 

@@ -31,10 +31,13 @@ _MEDIA_COLUMN = re.compile(r"(image|audio|video)(s|_urls?|_paths?)?")
 class Shapes:
     def __init__(self, columns: Mapping[str, str]) -> None:
         self._columns = columns
+        self._turn_keys = columns.get("role"), columns.get("content")
         self._layout = lru_cache(maxsize=256)(self._find_layout)
 
     def sample(self, record: Record) -> Sample:
-        present = tuple([key for key, value in record.items() if value is not None])
+        present = tuple(record)
+        if None in record.values():
+            present = tuple(key for key in present if record[key] is not None)
         shape, layout, media = self._layout(present)
         try:
             if shape is None:
@@ -45,7 +48,7 @@ class Shapes:
                 if record[column] not in ("", [], "[]"):
                     refuse_media(column, "the record has a value in the column")
             if shape == "messages":
-                messages = self._messages(record[layout["messages"]])
+                messages = read_messages(record[layout["messages"]], *self._turn_keys)
             else:
                 messages = self._exchange(record, layout)
             if not messages:
@@ -69,7 +72,8 @@ class Shapes:
             f"the records have no known shape. {found} Add one of these beside `path`:\n"
             f"  columns: {{prompt: {first}, completion: {second}}}\n"
             f"  columns: {{text: {first}}}\n"
-            f"  columns: {{messages: {_in_yaml(lists[0]) if lists else 'COLUMN'}}}"
+            f"  columns: {{messages: {_in_yaml(lists[0]) if lists else 'COLUMN'}}}\n"
+            "In CSV and TSV, the header must be the first row: remove any title above it."
         )
 
     def _find_layout(self, present: tuple[str, ...]) -> tuple[str | None, dict[str, str], list[str]]:
@@ -85,9 +89,6 @@ class Shapes:
             return "text", {"text": "text"}, []
         return shape, layout, [key for name, key in free.items() if _MEDIA_COLUMN.fullmatch(name)]
 
-    def _messages(self, value: Any) -> list[Message]:
-        return read_messages(value, self._columns.get("role"), self._columns.get("content"))
-
     def _exchange(self, record: Record, layout: dict[str, str]) -> list[Message]:
         """Alpaca, prompt and completion, or question and answer."""
         messages = []
@@ -97,11 +98,11 @@ class Shapes:
                     {"role": "user", "content": earlier[0]},
                     {"role": "assistant", "content": earlier[1]},
                 ]
-            messages += self._messages(earlier if isinstance(earlier, list) else [earlier])
+            messages += read_messages(earlier if isinstance(earlier, list) else [earlier], *self._turn_keys)
         for role, parts in (("user", ("prompt", "input")), ("assistant", ("completion",))):
             columns = [layout[part] for part in parts if part in layout]
             if _holds_messages(record[columns[0]]):
-                messages += self._messages(record[columns[0]])
+                messages += read_messages(record[columns[0]], *self._turn_keys)
                 continue
             content = "\n\n".join(filter(None, (as_text(record[column], column) for column in columns)))
             if not content.strip():

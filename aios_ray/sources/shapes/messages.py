@@ -28,15 +28,18 @@ _PASSED_ON = (
 
 def read_messages(value: Any, role_key: str | None = None, content_key: str | None = None) -> list[Message]:
     turns = value if type(value) is list else as_list(value, "the conversation")
-    return [
-        turn
-        if type(turn) is dict
-        and len(turn) == 2
-        and type(turn.get("content")) is str
-        and turn.get("role") in _PLAIN_ROLES
-        else _message(turn, f"message {number}", role_key, content_key)
-        for number, turn in enumerate(turns, 1)
-    ]
+    if not role_key and not content_key:
+        for turn in turns:
+            if not (
+                type(turn) is dict
+                and len(turn) == 2
+                and type(turn.get("content")) is str
+                and turn.get("role") in _PLAIN_ROLES
+            ):
+                break
+        else:
+            return turns
+    return [_message(turn, f"message {n}", role_key, content_key) for n, turn in enumerate(turns, 1)]
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:

@@ -4,7 +4,7 @@ import math
 from decimal import Decimal
 from typing import Any
 
-from aios_ray.sources.faults import Fault
+from aios_ray.sources.faults import MAX_NESTING, Fault, too_deep
 from aios_ray.sources.formats.records import parse_value
 
 _MEDIA = ("image", "audio", "video")
@@ -67,12 +67,14 @@ def as_list(value: Any, what: str) -> list[Any]:
     raise Unusable("wrong type", f"{what} is {kind(value)}, not a list")
 
 
-def unpadded(value: Any) -> Any:
+def unpadded(value: Any, depth: int = 1) -> Any:
     """Plain JSON without null keys. Parquet gives every object the keys of all the others, as nulls."""
+    if depth > MAX_NESTING:
+        raise too_deep()
     if isinstance(value, dict):
-        return {str(key): unpadded(item) for key, item in value.items() if item is not None}
+        return {str(key): unpadded(item, depth + 1) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [unpadded(item) for item in value]
+        return [unpadded(item, depth + 1) for item in value]
     if isinstance(value, float | Decimal):
         return float(value)
     return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,0 +1,95 @@
+"""A local server that follows the Hub's API for datasets: revisions, a paged tree, and ranged downloads."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+REPO = "owner/data"
+PAGE = 2
+
+_ROUTE = re.compile(r"(?:/api)?/datasets/(.+?)/(revision|tree|resolve)/([^/]+)/?(.*)")
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@dataclass
+class Hub:
+    commits: dict = field(default_factory=dict)
+    revisions: dict = field(default_factory=dict)
+    token: str | None = None
+    """If set, the dataset is gated."""
+    failures: list = field(default_factory=list)
+    """The statuses with which to answer the next requests; None lets one through."""
+    requests: list = field(default_factory=list)
+    sent_bytes: int = 0
+
+    def push(self, files, revision="main"):
+        files = {key: value.encode() if isinstance(value, str) else value for key, value in files.items()}
+        commit = digest(repr(files).encode())
+        self.commits[commit], self.revisions[revision] = files, commit
+        return commit
+
+    def serve(self):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        server.hub = self
+        return server
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.hub.requests.append(self.path)
+        status, headers, body = self._answer(self.server.hub, urlsplit(self.path))
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+    def _answer(self, hub, url):
+        if hub.failures and (status := hub.failures.pop(0)):
+            return status, {"RateLimit": '"api";r=0;t=7'}, b""
+        if url.path.startswith("/cdn/"):
+            blobs = {digest(content): content for files in hub.commits.values() for content in files.values()}
+            content = blobs[url.path.removeprefix("/cdn/")]
+            first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
+            hub.sent_bytes += last + 1 - first
+            return 206, {"Content-Range": f"bytes {first}-{last}/{len(content)}"}, content[first : last + 1]
+        repo, action, revision, key = map(unquote, _ROUTE.fullmatch(url.path).groups())
+        commit = hub.revisions.get(revision, revision)
+        if repo != REPO:
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if commit not in hub.commits:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        files = hub.commits[commit]
+        if action == "revision":
+            return 200, {}, json.dumps({"id": repo, "sha": commit}).encode()
+        if action == "tree":
+            return self._page(files, url)
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
+        return 302, {"Location": f"/cdn/{digest(files[key])}"}, b""
+
+    def _page(self, files, url):
+        folders = sorted({key.rpartition("/")[0] for key in files if "/" in key})
+        entries = [{"type": "directory", "path": folder, "size": 0, "oid": "0" * 40} for folder in folders]
+        for key, content in files.items():
+            entries.append({"type": "file", "path": key, "size": len(content), "oid": digest(content)})
+            if key.endswith(".parquet"):
+                entries[-1]["lfs"] = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content)}
+        query = parse_qs(url.query)
+        assert query["recursive"] == ["true"]
+        end = int(query.get("cursor", [0])[0]) + PAGE
+        link = f'<http://{self.headers["Host"]}{url.path}?recursive=true&cursor={end}>; rel="next"'
+        return (
+            200,
+            {"Link": link} if end < len(entries) else {},
+            json.dumps(entries[end - PAGE : end]).encode(),
+        )

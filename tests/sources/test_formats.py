@@ -1,0 +1,267 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import re
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aios_ray.errors import AiosError
+from aios_ray.sources import faults, read_records
+from aios_ray.sources import pieces as cutting
+from aios_ray.sources.formats import streams
+from aios_ray.sources.samples import Bad, Conversation
+from tests.sources.support import pieces, placed, samples, talk, write
+from tests.support import chat, shared
+
+PAIRS = [
+    ("What is a café, really?", 'A place; "nice"'),
+    ("Two\nlines?", "one\u2028two\x85three"),
+    ("null", "NA"),
+    ("Bond?", "007"),
+    ("{x}\ty", " spaced "),
+]
+RECORDS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+EXPECTED = [talk(*pair) for pair in PAIRS]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+JSONL = "".join(f"{line}\n" for line in LINES).encode()
+COMPRESS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+COMPRESS["zst"] = lambda data: pa.compress(data, "zstd", asbytes=True)
+
+
+def delimited(delimiter, **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, **options).writerows([("question", "answer"), *PAIRS])
+    return text.getvalue()
+
+
+def table(new_writer, records=RECORDS):
+    data, sink = pa.Table.from_pylist(records), io.BytesIO()
+    with new_writer(sink, data.schema) as writer:
+        for batch in data.to_batches(2):
+            writer.write_batch(batch)
+    return sink.getvalue()
+
+
+FILES = {
+    "plain.jsonl": JSONL,
+    "UPPER.JSONL": JSONL,
+    "lines.json": JSONL,
+    "windows.jsonl": "\ufeff" + "\r\n\r\n".join(LINES),
+    "old-mac.ndjson": "\r".join(LINES),
+    "joined.jsonl": "".join(f"\ufeff{line}\n" for line in LINES),
+    "drifting.jsonl": "\n".join(
+        json.dumps({**record, "id": id})
+        for record, id in zip(RECORDS, [1, "a", [2], float("nan"), 10**30], strict=True)
+    ),
+    "array.json": json.dumps(RECORDS),
+    "indented.json": "\ufeff" + json.dumps(RECORDS, indent=2).replace("\n", "\r\n"),
+    "array.jsonl": json.dumps(RECORDS, indent=1),
+    "from-jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "array.json.gz": gzip.compress(json.dumps(RECORDS).encode()),
+    "comma.csv": delimited(","),
+    "excel.CSV": "\ufeff" + delimited(";") + ";\r\n\r\n",
+    "hinted.csv": "sep=;\r\n" + delimited(";", quoting=csv.QUOTE_ALL),
+    "tabs.tsv": delimited("\t"),
+    "table.csv.XZ": lzma.compress(delimited(",").encode()),
+    "table.parquet": table(pq.ParquetWriter),
+    "stream.arrow": table(pa.ipc.new_stream),
+    "file.arrow": table(pa.ipc.new_file),
+    **{f"members.jsonl.{end}": pack(JSONL[:50]) + pack(JSONL[50:]) for end, pack in COMPRESS.items()},
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_samples_in_place_and_through_blocks(tmp_path, name):
+    assert samples(write(tmp_path / name, FILES[name])) == EXPECTED
+    assert samples(tmp_path, blocks=True) == EXPECTED
+    assert (tmp_path / "block_0").exists() != name.endswith((".parquet", ".arrow"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "count"),
+    [
+        ("alpaca_en_demo.json", Conversation, 999),
+        ("c4_demo.jsonl", str, 300),
+        ("glaive_toolcall_en_demo.json", Conversation, 300),
+        ("gsm8k_train_500.jsonl", Conversation, 500),
+        ("wiki_demo.txt", str, 30),
+    ],
+)
+def test_published_files_need_no_settings(tmp_path, name, kind, count):
+    found = samples(write(tmp_path / name, shared(f"data/as-published/{name}").read_bytes()))
+    assert [type(sample) for sample in found] == [kind] * count
+    assert samples(tmp_path, blocks=True) == found
+
+
+def test_a_line_of_text_is_a_stripped_sample(tmp_path):
+    path = write(tmp_path / "a.txt", '\ufeff one \r\n\r\n\t\n{"text": "x"}\na\u2028b\x0cc\rlast')
+    assert [found[1:] for found in placed(path)] == [
+        (1, "one"),
+        (4, '{"text": "x"}'),
+        (5, "a\u2028b\x0cc"),
+        (6, "last"),
+    ]
+
+
+@given(st.text("ab é\n\r", min_size=1, max_size=80), st.integers(1, 12), st.integers(1, 9))
+def test_no_cut_loses_repeats_or_misplaces_a_line(
+    tmp_path_factory, no_pause, monkeypatch, text, piece, chunk
+):
+    monkeypatch.setattr(cutting, "PIECE_BYTES", piece)
+    monkeypatch.setattr(streams, "CHUNK_BYTES", chunk)
+    path = write(tmp_path_factory.mktemp("cut") / "a.txt", text)
+    lines = enumerate(re.split("\r\n|\r|\n", text), 1)
+    assert [found[1:] for found in placed(path)] == [(n, line.strip()) for n, line in lines if line.strip()]
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(
+    st.lists(st.fixed_dictionaries({"text": JSON}), min_size=1, max_size=4), st.integers(8, 40), st.booleans()
+)
+def test_an_array_is_read_alike_wherever_its_chunks_end(
+    tmp_path_factory, no_pause, monkeypatch, records, chunk, ascii
+):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", chunk)
+    path = write(tmp_path_factory.mktemp("array") / "a.json", json.dumps(records, ensure_ascii=ascii))
+    assert list(read_records(pieces(path)[0], {})) == records
+
+
+def test_parquet_is_cut_between_row_groups(tmp_path, small_pieces):
+    path = write(
+        tmp_path / "a.parquet", table(pq.ParquetWriter, [{"text": f"row {n}"} for n in range(1, 41)])
+    )
+    found = placed(path)
+    assert len({part for part, _, _ in found}) > 5
+    assert [(place, text) for _, place, text in found] == [(n, f"row {n}") for n in range(1, 41)]
+
+
+def test_bad_samples_keep_their_lines(tmp_path):
+    lines = [LINES[0], '{"question": "cut', "", "[1, 2]", r'{"text": "\ud83d"}', '{"other": 1}', LINES[1]]
+    path = write(tmp_path / "a.jsonl", "\n".join(lines))
+    assert [(place, sample.reason) for _, place, sample in placed(path) if isinstance(sample, Bad)] == [
+        (2, "invalid JSON"),
+        (4, "not a record"),
+        (5, "invalid Unicode"),
+        (6, "unknown shape"),
+    ]
+    assert list(read_records(pieces(path)[0], {})) == [RECORDS[0], None, None, None, {"other": 1}, RECORDS[1]]
+
+
+def test_bad_rows_of_a_csv_keep_their_lines(tmp_path):
+    path = write(tmp_path / "a.csv", 'question,answer\n"a\nb",c\nd,e,f\ng\n"h"i,j\nquestion,answer\nk,l,\n')
+    assert [(place, getattr(sample, "reason", sample)) for _, place, sample in placed(path)] == [
+        (2, talk("a\nb", "c")),
+        (4, "wrong number of cells"),
+        (5, "wrong number of cells"),
+        (6, "invalid CSV"),
+        (8, talk("k", "l")),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.tsv", 'question\tanswer\n"Hi" she said\t5" tall\n', talk('"Hi" she said', '5" tall')),
+        ("a.csv", 'Question, Answer\na, "b, c"\n', talk("a", "b, c")),
+        ("a.csv", ",text\n0,a\n", "a"),
+        ("a.csv", "text\n" + "a" * 200_000, "a" * 200_000),
+        ("a.json", '["a\\nb"]', "a\nb"),
+        ("a.json", json.dumps(chat("a", "b"), indent=2), talk("a", "b")),
+    ],
+    ids=range(6),
+)
+def test_other_ways_of_saving(tmp_path, name, content, expected):
+    assert samples(write(tmp_path / name, content)) == [expected]
+
+
+def test_a_list_of_messages_on_each_line(tmp_path):
+    line = json.dumps(chat("a", "b")["messages"])
+    assert samples(write(tmp_path / "a.jsonl", f"{line}\n{line}\n")) == [talk("a", "b")] * 2
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+PAGE = "\n<!DOCTYPE html>\n<html><body>404</body></html>"
+FAULTS = {
+    **{
+        f"pointer.{end}": (POINTER, "git lfs pull")
+        for end in ("txt", "json", "csv", "jsonl.gz", "parquet", "arrow")
+    },
+    **{f"page.{end}": (PAGE, "HTML") for end in ("txt", "jsonl", "tsv", "json.zst", "parquet")},
+    **{f"cut.jsonl.{end}": (pack(JSONL)[:-6], "cut short") for end, pack in COMPRESS.items()},
+    **{f"plain.jsonl.{end}": (JSONL, "corrupt") for end in COMPRESS},
+    **{f"empty.jsonl.{end}": (b"", "cut short") for end in COMPRESS},
+    "flipped.jsonl.gz": (gzip.compress(JSONL, 0).replace(b"Bond", b"Band"), "corrupt"),
+    "cut.parquet": (FILES["table.parquet"][:-20], "cut short"),
+    "cut.arrow": (FILES["stream.arrow"][:-30], "cut short"),
+    "cut.json": (json.dumps(RECORDS)[:-30], "cut short"),
+    "unclosed.json": (json.dumps(RECORDS)[:-1], "cut short"),
+    "broken.json": ('[\n{"text": "a"},\n{"text" "b"}\n]', "line 3: invalid JSON"),
+    "unclosed.csv": ('text\na\n"b\nc\n', "line 3: a quote"),
+    "twice.csv": ("text,text\na,b\n", "two columns named 'text'"),
+    "title.csv": ("Report,\nquestion,answer\na,b\n", "header must be the first row"),
+    "latin.txt": (b"a\nb\ncaf\xe9\n", "line 3: byte 0xe9 is not UTF-8"),
+    "latin.jsonl": (b'{"text": "a"}\n{"text": "\xe9"}', "line 2: byte 0xe9 is not UTF-8"),
+    "latin.json": (b'[\n{"text": "\xe9"}]', "line 2: byte 0xe9 is not UTF-8"),
+    "latin.csv": (b"text\r\n\xe9\r\n", "line 2: byte 0xe9 is not UTF-8"),
+    "wide.txt": ("hello\n".encode("utf-16"), "UTF-16"),
+    "packed.jsonl": (gzip.compress(JSONL), r"Add \.gz"),
+    "data.zip": (b"PK\x03\x04", "Unpack it"),
+    "data.bin": (JSONL, "Set `format`"),
+    "empty.txt": (b"", "only empty files"),
+    "deep.jsonl": (LINES[0] + '\n{"a":' + "[" * 100_000, "line 2: .* deeper than the limit"),
+    "deep.json": ("[" * 100_000, "deeper than the limit"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_faults_name_the_file_and_the_cause(tmp_path, name):
+    content, cause = FAULTS[name]
+    with pytest.raises(AiosError, match=f"(?s){name}.*{cause}"):
+        samples(write(tmp_path / name, content))
+
+
+def test_a_fault_in_a_later_piece_names_the_line_in_the_file(tmp_path, small_pieces):
+    with pytest.raises(AiosError, match="line 301: byte 0xff"):
+        samples(write(tmp_path / "a.txt", b"some words\r\n" * 300 + b"\xff\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler", "limit"),
+    [
+        ("a.jsonl.zst", b'{"text": "', b"a", "64 MiB"),
+        ("a.json.zst", b'[{"text": "', b"a", "64 MiB"),
+        ("a.csv.zst", b'text\n"', b"a" * 1023 + b"\n", "64 MiB"),
+        ("a.txt.zst", b"a", b"\n", "200 times its size"),
+    ],
+    ids=["line", "element", "cell", "expansion"],
+)
+def test_limits_hold_in_bounded_memory(tmp_path, name, start, filler, limit):
+    megabyte = COMPRESS["zst"](filler * ((1 << 20) // len(filler)))
+    path = write(tmp_path / name, COMPRESS["zst"](start) + megabyte * 10_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(AiosError, match=limit):
+            samples(path)
+        assert tracemalloc.get_traced_memory()[1] < 6 * faults.MAX_RECORD_BYTES
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_huge_parquet_row_is_refused(tmp_path):
+    records = [{"text": "a"}, {"text": "a" * (faults.MAX_RECORD_BYTES + 1)}]
+    with pytest.raises(AiosError, match=r"row 2: .* 64 MiB"):
+        samples(write(tmp_path / "a.parquet", table(pq.ParquetWriter, records)))

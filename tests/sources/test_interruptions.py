@@ -1,0 +1,92 @@
+import itertools
+import multiprocessing
+import shutil
+
+import pytest
+
+from aios_ray.sources.preprocess import Request, preprocess
+from tests.sources import interrupting
+from tests.sources.support import contents, samples, write
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["pytest", "tests.sources.interrupting", "aios_ray.storage.lease"])
+
+
+def started(function, *arguments):
+    process = PROCESSES.Process(target=function, args=arguments)
+    process.start()
+    return process
+
+
+def status_of(process):
+    process.join()
+    return process.exitcode
+
+
+@pytest.fixture(params=["first time", "refresh"])
+def original(request, tmp_path):
+    """A directory that needs every kind of step: moves, a link, and blocks to keep, replace and remove."""
+    root = tmp_path / "original" / "data"
+    write(root / "a.txt", "one\ntwo\nthree\n")
+    if request.param == "refresh":
+        write(root / "z.txt", "\n".join("abcdefg"))
+        preprocess(str(root), Request(2))
+        (root / "raw" / "z.txt").unlink()
+    write(root / "sub" / "b.txt", "four\n")
+    (root / "link.txt").symlink_to("sub/b.txt")
+    return root
+
+
+def copy(original, name):
+    return shutil.copytree(original, original.parent.with_name(name) / "data", symlinks=True)
+
+
+def without_lease(root):
+    """A process that is killed as it takes or returns its turn leaves at most this hidden folder."""
+    return {key: content for key, content in contents(root).items() if not key.startswith(".aios-lease")}
+
+
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_fault_at_any_step_loses_nothing_and_the_next_call_finishes(original, no_pause, fault):
+    expected, before = samples(original), contents(original)
+    clean = copy(original, "clean")
+    preprocess(str(clean), Request(2))
+    for step in itertools.count():
+        root = copy(original, f"step {step}")
+        status = status_of(started(interrupting.preprocess_until, str(root), step, fault))
+        if status == interrupting.UNDISTURBED:
+            break
+        assert status in (
+            interrupting.FINISHED,
+            interrupting.KILLED if fault == "kill" else interrupting.FAILED,
+        )
+        now = without_lease(root)
+        assert {b"one\ntwo\nthree\n", b"four\n"} <= set(now.values()), step
+        if status == interrupting.FAILED:
+            assert now == before, step
+        if "dataset_info.json" in now:
+            whole = contents(clean) if now["dataset_info.json"] != before.get("dataset_info.json") else before
+            assert all(now[key] == whole[key] for key in whole if key.startswith("block_")), step
+        if step % 2:
+            assert samples(root) == expected, step
+        preprocess(str(root), Request(2))
+        assert without_lease(root) == contents(clean), step
+    assert step > 20
+
+
+def test_a_write_that_fails_halfway_changes_nothing(original):
+    write(original / "long.txt", "a" * 300_000)
+    before = contents(original)
+    assert status_of(started(interrupting.preprocess_within, str(original), 100_000)) == interrupting.FAILED
+    assert contents(original) == before
+
+
+def test_many_processes_at_once(original):
+    write(original / "many.txt", "line\n" * 200)
+    clean = copy(original, "clean")
+    preprocess(str(clean), Request(2))
+    expected = samples(clean)
+    others = [started(interrupting.preprocess_until, str(original), -1, None) for _ in range(4)]
+    assert [status_of(process) for process in others] == [interrupting.FINISHED] * 4
+    assert samples(original, blocks=True) == expected
+    assert contents(original) == contents(clean)
