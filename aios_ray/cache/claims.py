@@ -1,5 +1,6 @@
 """Leases on cache work. They save duplicate work and hold off `gc`; correctness does not rest on them."""
 
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -9,13 +10,15 @@ from typing import Any
 import msgspec
 
 from aios_ray import console
-from aios_ray.storage import Storage, StorageError
-from aios_ray.storage.lease import Holder, Lease
+from aios_ray.cache import keys
+from aios_ray.errors import AiosError
+from aios_ray.storage import Entry, Storage, StorageError
+from aios_ray.storage.lease import Holder, Lease, is_abandoned
 
 LEASES = "leases"
 GC = "gc"
-NEEDS = "needs"
 
+_LEASE_FILE = re.compile(rf"{LEASES}/({keys.NAME})/(\d+|needs-{keys.NAME})\.json")
 _NOTE_SECONDS = 5.0
 
 
@@ -55,7 +58,7 @@ def building(
     all needs. Whichever is second sees the other.
     """
     with holding(storage, dataset, status):
-        key = f"{LEASES}/{dataset}/{NEEDS}-{uuid.uuid4().hex}.json"
+        key = f"{LEASES}/{dataset}/needs-{uuid.uuid4().hex}.json"
         storage.put(key, msgspec.json.encode(Needs(dataset, tokenizer, list(pieces))))
         try:
             if any(storage.entries(f"{LEASES}/{GC}")):
@@ -65,3 +68,23 @@ def building(
         finally:
             with suppress(StorageError):
                 storage.delete([key])
+
+
+def running_builds(storage: Storage, now: float) -> tuple[list[Needs], list[Entry]]:
+    """What the live builders need, and the files that dead ones left."""
+    files = [
+        (match, entry) for entry in storage.entries(LEASES) if (match := _LEASE_FILE.fullmatch(entry.key))
+    ]
+    live = {
+        match[1] for match, entry in files if match[2].isdecimal() and not is_abandoned(storage, entry, now)
+    }
+    needs = []
+    for match, entry in files:
+        if match[1] in live and not match[2].isdecimal() and (data := storage.find(entry.key)):
+            try:
+                needs.append(msgspec.json.decode(data, type=Needs))
+            except msgspec.DecodeError:
+                raise AiosError(
+                    f"{storage.url(entry.key)} does not say what its build needs. Try again when that ends."
+                ) from None
+    return needs, [entry for match, entry in files if match[1] not in live]

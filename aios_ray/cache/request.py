@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from aios_ray.cache import keys
+from aios_ray.cache.manifest import DamagedManifest, Manifest, load_manifest
 from aios_ray.cache.places import parts_by_name
 from aios_ray.cache.selection import Choice, LengthRule
 from aios_ray.job import Job, Source
@@ -71,6 +72,13 @@ class Request:
     @cached_property
     def parts(self) -> dict[str, Part]:
         return parts_by_name(piece for source in self.sources for piece in source.pieces)
+
+    def stored_manifest(self) -> Manifest | None:
+        """A damaged one counts as a miss."""
+        try:
+            return load_manifest(self.storage, self.key)
+        except DamagedManifest:
+            return None
 
     def stored(self) -> set[str]:
         """The names of the pieces whose first shard is in the storage."""

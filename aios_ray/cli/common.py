@@ -4,13 +4,17 @@ import json
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
 from aios_ray import console, folders
+
+if TYPE_CHECKING:
+    from aios_ray.job import Job
+    from aios_ray.storage import Storage
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
 Overrides = Annotated[
@@ -37,6 +41,29 @@ log_file: Path | None = None
 def with_flags(overrides: list[str] | None, no_auto_preprocess: bool) -> list[str]:
     """The overrides, with the flags that stand for one."""
     return [*(overrides or []), *(["data.auto_preprocess=false"] if no_auto_preprocess else [])]
+
+
+def start_job(job_file: str, overrides: list[str] | None, no_auto_preprocess: bool) -> "Job":
+    """Load the job, and send the libraries' output to the log from here on."""
+    from aios_ray.job import load_job
+
+    job = load_job(job_file, with_flags(overrides, no_auto_preprocess))
+    divert_chatter()
+    return job
+
+
+def named_storage(location: str | None) -> "Storage":
+    """What `--storage` stands for."""
+    from aios_ray.storage import open_storage
+
+    return open_storage(location or folders.default_storage())
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Columns of text, the first row being their titles."""
+    cells = [[console.printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def show(result: Mapping[str, Any], summary: str, as_json: bool) -> None:

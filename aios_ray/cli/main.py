@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from aios_ray import console
-from aios_ray.cli import common, prepare, preprocess, train
+from aios_ray.cli import cache, common, prepare, preprocess, train
 from aios_ray.errors import AiosError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 for commands in (train, prepare, preprocess):
     app.add_typer(commands.app)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(asked: bool) -> None:

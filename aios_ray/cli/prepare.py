@@ -1,8 +1,11 @@
-"""`aios prepare`."""
+"""The commands that take a job up to its data: `prepare`, `plan` and `inspect`."""
+
+from typing import Annotated
 
 import typer
 
 from aios_ray.cli import common
+from aios_ray.errors import UsageError
 
 app = typer.Typer()
 
@@ -16,11 +19,44 @@ def prepare(
 ) -> None:
     """Tokenize a job's data into the cache, unless it is there."""
     from aios_ray.cluster.session import Session
-    from aios_ray.job import load_job
     from aios_ray.pipeline.prepare import prepare
 
-    job = load_job(job_file, common.with_flags(overrides, no_auto_preprocess))
-    common.divert_chatter()
+    job = common.start_job(job_file, overrides, no_auto_preprocess)
     with Session(job.data.executor) as session:
         prepared = prepare(job, session)
     common.show(prepared.result(), prepared.summary(), as_json)
+
+
+@app.command()
+def plan(
+    job_file: common.JobFile,
+    overrides: common.Overrides = None,
+    no_auto_preprocess: common.NoAutoPreprocess = False,
+    as_json: common.AsJson = False,
+) -> None:
+    """Say what `train` would do. Changes nothing, and needs no GPU."""
+    from aios_ray.pipeline.plan import plan, summary
+
+    result = plan(common.start_job(job_file, overrides, no_auto_preprocess))
+    common.show(result, summary(result), as_json)
+
+
+@app.command()
+def inspect(
+    job_file: common.JobFile,
+    overrides: common.Overrides = None,
+    row: Annotated[int | None, typer.Option(help="Show this row, counted from 0.")] = None,
+    step: Annotated[int | None, typer.Option(help="Show the rows of this step, counted from 1.")] = None,
+    no_auto_preprocess: common.NoAutoPreprocess = False,
+    as_json: common.AsJson = False,
+) -> None:
+    """Show rows with their trained tokens marked, and where each came from."""
+    from aios_ray.cluster.session import Session
+    from aios_ray.pipeline.inspect import inspect, summary
+
+    if row is not None and step is not None:
+        raise UsageError("--row and --step each choose the rows. Give only one.")
+    job = common.start_job(job_file, overrides, no_auto_preprocess)
+    with Session(job.data.executor) as session:
+        result = inspect(job, session, row, step)
+    common.show(result, summary(result), as_json)

@@ -23,7 +23,7 @@ Place = tuple[int | str, ...]
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
-    """The job in the YAML or JSON file at a path or URI, with `overrides` such as `train.workers=4` applied."""
+    """The job in the YAML or JSON file at a path or URI, with `overrides` such as `train.workers=4`."""
     path = str(path)
     name = Path(path).name
     try:

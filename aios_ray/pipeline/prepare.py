@@ -62,7 +62,7 @@ def prepare(job: Job, session: Session, repair: bool = False) -> Prepared:
     """Find the job's dataset, or build it. With `repair`, read every stored byte of it to find damage."""
     storage = open_storage(job.storage)
     request = None if job.data.key else request_of(job, session.run_tasks)
-    manifest = _stored(request) if request else require_manifest(storage, job.data.key or "")
+    manifest = request.stored_manifest() if request else require_manifest(storage, job.data.key or "")
     tally = None
     if manifest and (damage := find_damage(storage, manifest, thorough=repair)):
         damage, tally = repair_files(storage, manifest, damage, session.run_tasks, request)
@@ -87,13 +87,6 @@ def prepare(job: Job, session: Session, repair: bool = False) -> Prepared:
     if tally.engines["disagreed"]:
         console.warn("A fast engine differed from the reference, which therefore made those shards.")
     return Prepared(dataset, "built", tally.built, tally.reused, request)
-
-
-def _stored(request: Request) -> Manifest | None:
-    try:
-        return load_manifest(request.storage, request.key)
-    except DamagedManifest:
-        return None
 
 
 def _build_once(request: Request, max_bad_fraction: float, session: Session) -> tuple[Manifest, Tally | None]:

@@ -20,11 +20,12 @@ from typing import Any, NamedTuple, Self
 import psutil
 
 from aios_ray.errors import AiosError
-from aios_ray.storage.base import Storage, StorageError
+from aios_ray.storage.base import Entry, Storage, StorageError
 
 FORMAT = 1
 BEAT_SECONDS = 2.0
 PATIENCE_SECONDS = 30.0
+ABANDONED_SECONDS = 600.0
 _POLL_SECONDS = 0.5
 
 
@@ -125,6 +126,11 @@ class Lease:
         ).encode()
 
 
+def is_abandoned(storage: Storage, entry: Entry, now: float) -> bool:
+    """Of a lease file, without waiting. `now` is by the storage's clock. In doubt, it is still held."""
+    return now - entry.modified > ABANDONED_SECONDS or _has_ended(_parsed(storage.find(entry.key)))
+
+
 def _numbers(storage: Storage, folder: str) -> list[int]:
     names = (entry.key.removeprefix(f"{folder}/").removesuffix(".json") for entry in storage.entries(folder))
     return [int(name) for name in names if name.isdecimal()]
@@ -153,4 +159,9 @@ def _process_table() -> str | None:
 def _has_ended(holder: dict[str, Any]) -> bool:
     """A holder on this very machine need not be waited for once its process is gone."""
     table = _process_table()
-    return table is not None and holder.get("process_table") == table and not psutil.pid_exists(holder["pid"])
+    if table is None or holder.get("process_table") != table:
+        return False
+    try:
+        return bool(psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)

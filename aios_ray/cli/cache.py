@@ -1,0 +1,180 @@
+"""`aios cache`."""
+
+import re
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from aios_ray import console
+from aios_ray.cli import common
+from aios_ray.errors import AiosError, UsageError
+
+if TYPE_CHECKING:
+    from aios_ray.cache.collect import Removal
+
+app = typer.Typer(help="Look after the prepared datasets in a storage.", no_args_is_help=True)
+
+_KEY_HELP = "A dataset's key, or enough of its start to be unique."
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+@app.command()
+def ls(storage: common.StorageOption = None, as_json: common.AsJson = False) -> None:
+    """List the datasets, most recently used first."""
+    from aios_ray.pipeline.upkeep import list_datasets
+
+    place = common.named_storage(storage)
+    datasets = list_datasets(place)
+    rows = [("KEY", "ROWS", "TOKENS", "SIZE", "AGE", "LAST USE", "SOURCES"), *map(_listed, datasets)]
+    text = common.table(rows) if datasets else f"There are no datasets in {place.uri}."
+    common.show({"storage": place.uri, "datasets": datasets}, text, as_json)
+
+
+@app.command()
+def show(
+    key: Annotated[str, typer.Argument(help=_KEY_HELP)],
+    storage: common.StorageOption = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Show one dataset: its sources, settings and warnings."""
+    from aios_ray.pipeline.upkeep import show_dataset
+
+    dataset = show_dataset(common.named_storage(storage), key)
+    common.show(dataset, _shown(dataset), as_json)
+
+
+@app.command()
+def verify(
+    keys: Annotated[list[str] | None, typer.Argument(help=f"{_KEY_HELP} Default: all.")] = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Make damaged files again from their sources.")
+    ] = False,
+    storage: common.StorageOption = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Check every stored byte. Exits 1 on damage."""
+    from aios_ray.pipeline.upkeep import verify_datasets
+
+    common.divert_chatter()
+    reports = verify_datasets(common.named_storage(storage), keys or [], repair)
+    lines = []
+    for report in reports:
+        lines.append(f"{report['key']}: {'ok' if report['ok'] else 'DAMAGED'}")
+        lines += [f"  {state}: {url}" for state in ("repaired", "damaged") for url in report[state]]
+        lines += [f"  {report['error']}"] if report["error"] else []
+    damaged = sum(not report["ok"] for report in reports)
+    common.show(
+        {"ok": not damaged, "datasets": reports}, "\n".join(lines) or "There are no datasets.", as_json
+    )
+    if damaged:
+        way_out = "`aios cache rm KEY` removes one." if repair else "Add --repair to make their files again."
+        raise AiosError(f"Found damage in {console.count(damaged, 'dataset')}. {way_out}")
+
+
+@app.command()
+def rm(
+    keys: Annotated[list[str], typer.Argument(help=_KEY_HELP)],
+    storage: common.StorageOption = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Remove datasets, and the shards that only they use."""
+    from aios_ray.pipeline.upkeep import remove_datasets
+
+    _show_removal(remove_datasets(common.named_storage(storage), keys), as_json)
+
+
+@app.command()
+def gc(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    older_than: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", help="Also remove datasets not used for this long, such as 30d or 12h."),
+    ] = None,
+    max_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Also remove the least recently used until the rest fit, such as 500GB."
+        ),
+    ] = None,
+    storage: common.StorageOption = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Remove the files that no dataset, running build or unfinished run needs."""
+    from aios_ray.pipeline.upkeep import collect_garbage
+
+    limits = (
+        None if older_than is None else _seconds(older_than),
+        None if max_size is None else _bytes(max_size),
+    )
+    _show_removal(collect_garbage(common.named_storage(storage), *limits, dry_run), as_json)
+
+
+def _seconds(age: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*) ?([smhdw])|0", age)
+    if not match:
+        raise UsageError(f"--older-than cannot be {age!r}. Give a number with s, m, h, d or w, such as 30d.")
+    return float(match[1]) * _SECONDS[match[2]] if match[1] else 0
+
+
+def _bytes(size: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        if not re.fullmatch(r"[\d.]+ ?[A-Za-z]*", size):  # pydantic would read `1,000GB` as one byte.
+            raise ValueError
+        return TypeAdapter(ByteSize).validate_python(size + "B" * size.endswith("i"))
+    except (ValidationError, ValueError):
+        raise UsageError(f"--max-size cannot be {size!r}. Give a size such as 500GB or 2TiB.") from None
+
+
+def _ago(time: str) -> str:
+    seconds = max((datetime.now(UTC) - datetime.fromisoformat(time)).total_seconds(), 0)
+    unit = next((unit for unit in "dhm" if seconds >= _SECONDS[unit]), "s")
+    return f"{seconds // _SECONDS[unit]:.0f}{unit}"
+
+
+def _listed(dataset: dict[str, Any]) -> tuple[str, ...]:
+    times = _ago(dataset["created"]), _ago(dataset["last_used"])
+    if "error" in dataset:
+        return dataset["key"][:12], "", "", "", *times, dataset["error"]
+    counts = f"{dataset['rows']:,}", f"{dataset['tokens']:,}", console.size(dataset["bytes"])
+    first, *others = dataset["sources"]
+    return dataset["key"][:12], *counts, *times, first + (f" and {len(others)} more" if others else "")
+
+
+def _shown(dataset: dict[str, Any]) -> str:
+    statistics = dataset["statistics"]
+    settings = statistics["settings"]
+    facts = [
+        ("Dataset", dataset["key"]),
+        ("Place", dataset["uri"]),
+        ("Size", f"{console.size(dataset['bytes'])} in {console.count(dataset['shards'], 'shard')}"),
+        ("Made", f"{dataset['created']}, last used {_ago(dataset['last_used'])} ago"),
+        ("Tokenizer", dataset["tokenizer"]),
+        ("Template", statistics["chat_template"]["source"]),
+        (
+            "Settings",
+            ", ".join(f"{n}={settings[n]}" for n in ("max_seq_length", "overlong", "train_on", "seed")),
+        ),
+        ("Needed by", ", ".join(dataset["unfinished_runs"]) or "no unfinished run"),
+    ]
+    sources = [("ROWS", "TOKENS", "TRAINED", "SHARE", "HELD OUT", "DROPPED", "SOURCE")]
+    for s in statistics["sources"]:
+        counts = (f"{s[name]:,}" for name in ("rows", "tokens", "trained_tokens"))
+        rest = f"{s['share']['trained_tokens']:.1%}", f"{s['eval_rows']:,}", f"{sum(s['dropped'].values()):,}"
+        sources.append((*counts, *rest, s["name"]))
+    return "\n\n".join(
+        [common.table(facts), common.table(sources), *(f"Warning: {w}" for w in statistics["warnings"])]
+    )
+
+
+def _show_removal(removal: "Removal", as_json: bool) -> None:
+    what = f"{console.count(len(removal.datasets), 'dataset')} and {console.count(removal.shards, 'shard')}"
+    lines = [
+        f"{'Would remove' if removal.dry_run else 'Removed'} {what} ({console.size(removal.bytes)}). "
+        f"{console.size(removal.bytes_left)} stay in use.",
+        *(f"  removed {key}" if not removal.dry_run else f"  would remove {key}" for key in removal.datasets),
+        *(f"  spared {key}: it is needed by {user}" for key, user in removal.spared.items()),
+    ]
+    common.show(vars(removal), "\n".join(lines), as_json)

@@ -1,0 +1,69 @@
+"""Rows of a job's dataset as the model will see them, each with the place that it came from."""
+
+import re
+from itertools import groupby
+from typing import Any
+
+from aios_ray import console
+from aios_ray.batching.plan import rows_of_step
+from aios_ray.cache.marked import marked_row
+from aios_ray.cluster.session import Session
+from aios_ray.errors import UsageError
+from aios_ray.job import Job
+from aios_ray.pipeline.prepare import prepare
+
+_DEFAULT_ROWS = 3
+
+LEGEND = "Trained tokens stand in « », ¦ ends a token, and ↵ is a line break."
+
+
+def inspect(job: Job, session: Session, row: int | None = None, step: int | None = None) -> dict[str, Any]:
+    """One row, the rows of one step, or else the first few of each source. Prepares the data if need be."""
+    prepared = prepare(job, session)
+    dataset, parts = prepared.dataset, prepared.request.parts if prepared.request else None
+    wanted: list[dict[str, int]]
+    if step is not None:
+        sequences = rows_of_step(dataset, job.train, step)
+        wanted = [{"row": n, "sequence": number} for number, rows in enumerate(sequences) for n in rows]
+    elif row is not None:
+        if not 0 <= row < len(dataset):
+            raise UsageError(f"There is no row {row}: the dataset has rows 0 to {len(dataset) - 1:,}.")
+        wanted = [{"row": row}]
+    else:
+        firsts = [next(segments) for _, segments in groupby(dataset.segments, lambda segment: segment.source)]
+        count = max(_DEFAULT_ROWS // len(firsts), 1)
+        wanted = [{"row": first.first_row + n} for first in firsts for n in range(min(count, first.rows))]
+
+    # In the dataset's order, so that each shard is opened once.
+    shown = {}
+    for number in sorted({entry["row"] for entry in wanted}):
+        tokens = marked_row(dataset, number)
+        shown[number] = {
+            "place": dataset.place(number, parts),
+            **dataset[number],
+            "tokens": [text for text, _ in tokens],
+            "trained": [trained for _, trained in tokens],
+        }
+    return {"key": dataset.key, "step": step, "rows": [entry | shown[entry["row"]] for entry in wanted]}
+
+
+def summary(result: dict[str, Any]) -> str:
+    blocks = [LEGEND]
+    for row in result["rows"]:
+        sequence = f", in sequence {row['sequence']} of step {result['step']}" if "sequence" in row else ""
+        counts = f"{console.count(len(row['tokens']), 'token')}, {sum(row['trained']):,} trained"
+        blocks.append(f"Row {row['row']}{sequence}: {row['place']} ({counts})\n{_marked(row)}")
+    return "\n\n".join(blocks)
+
+
+def _marked(row: dict[str, Any]) -> str:
+    runs = []
+    for trained, tokens in groupby(zip(row["tokens"], row["trained"], strict=True), lambda token: token[1]):
+        text = "".join(f"{_escaped(token)}¦" for token, _ in tokens)
+        runs.append(f"«{text}»" if trained else text)
+    return re.sub(r"↵¦»?", "\\g<0>\n", "".join(runs)).rstrip("\n")
+
+
+def _escaped(token: str) -> str:
+    """Where the text itself holds one of the marks, a backslash goes before it."""
+    return token.translate({ord("\n"): "↵", **{ord(mark): f"\\{mark}" for mark in "«»¦↵"}})

@@ -1,0 +1,94 @@
+"""What `train` would do, told without writing to the storage or to the user's folders."""
+
+import math
+from typing import Any
+
+from aios_ray import console
+from aios_ray.batching.plan import count_steps
+from aios_ray.cache.dataset import Dataset
+from aios_ray.cache.explain import explain_miss
+from aios_ray.cache.health import find_damage
+from aios_ray.cache.manifest import require_manifest
+from aios_ray.cache.request import Request, request_of
+from aios_ray.job import Job
+from aios_ray.runs.memory import memory_per_gpu
+from aios_ray.storage import open_storage
+
+_COUNTS = ("rows", "tokens", "trained_tokens")
+
+
+def plan(job: Job) -> dict[str, Any]:
+    """`estimated` lists the fields that are not exact."""
+    storage = open_storage(job.storage)
+    if job.data.key:
+        result = _hit(job, dataset := Dataset(storage, require_manifest(storage, job.data.key)))
+        length = dataset.max_seq_length
+    else:
+        request = request_of(job, dry_run=True)
+        manifest, length = request.stored_manifest(), job.data.max_seq_length
+        result = _hit(job, Dataset(storage, manifest)) if manifest else _miss(job, request)
+    if job.model:
+        memory = memory_per_gpu(job, length)
+        result |= {"parameters": memory.parameters, "memory_per_gpu_bytes": memory.total_bytes}
+        result["estimated"].append("memory_per_gpu_bytes")
+    return result
+
+
+def _hit(job: Job, dataset: Dataset) -> dict[str, Any]:
+    damage = find_damage(dataset.storage, dataset.manifest, thorough=False)
+    steps, exact = (
+        (_rough_steps(job, dataset.statistics(), dataset.max_seq_length), False)
+        if damage
+        else count_steps(dataset, job.train)
+    )
+    return {
+        "key": dataset.key,
+        "status": "hit",
+        "why": f"{console.count(len(damage), 'damaged file')} would be made again." if damage else "",
+        "pieces_left": 0,
+        "bytes_left": 0,
+        **{name: dataset.statistics()[name] for name in _COUNTS},
+        "steps": steps,
+        "estimated": [] if exact else ["steps"],
+    }
+
+
+def _miss(job: Job, request: Request) -> dict[str, Any]:
+    from aios_ray.cache.forecast import (
+        forecast,
+    )  # It loads the tokenizing engines, which a hit does not need.
+
+    expected = vars(forecast(request))
+    return {
+        "key": request.key,
+        "status": "miss",
+        "why": explain_miss(request),
+        **expected,
+        "steps": _rough_steps(job, expected, job.data.max_seq_length),
+        "estimated": [*_COUNTS, *([] if job.train.max_steps else ["steps"])],
+    }
+
+
+def _rough_steps(job: Job, counts: dict[str, Any], max_seq_length: int) -> int:
+    train = job.train
+    sequences = counts["tokens"] / max_seq_length if train.packing else counts["rows"]
+    return train.max_steps or math.ceil(train.epochs * math.ceil(sequences / train.global_batch_sequences))
+
+
+def summary(result: dict[str, Any]) -> str:
+    def about(name: str) -> str:
+        return "about " if name in result["estimated"] else ""
+
+    lines = [f"Dataset {result['key']}: {result['status']}. {result['why']}".strip()]
+    if result["status"] == "miss":
+        lines.append(
+            f"To tokenize: {console.count(result['pieces_left'], 'piece')} "
+            f"({console.size(result['bytes_left'])}); {result['pieces_stored']:,} already stored"
+        )
+    lines += [
+        f"{name.replace('_', ' ').capitalize()}: {about(name)}{result[name]:,}"
+        for name in (*_COUNTS, "steps")
+    ]
+    if "parameters" in result:
+        lines.append(f"Memory per GPU: about {console.size(result['memory_per_gpu_bytes'])}")
+    return "\n  ".join(lines)
