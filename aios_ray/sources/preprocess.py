@@ -46,7 +46,7 @@ def preprocess(path: str, request: Request, run_tasks: RunTasks = run_directly) 
         if not is_uri(path) and not root.exists() and not names.is_glob(path):
             raise AiosError(f"{path} does not exist. Correct the path.")
         raise UsageError(
-            f"{path} is not a local directory, so it needs no blocks. To make some, add --output."
+            f"{path} is not a local directory. A job reads it in place; for blocks, add --output."
         )
 
     def look() -> tuple[Survey, str | None]:

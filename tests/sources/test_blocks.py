@@ -125,6 +125,7 @@ def test_ascii_only_drops_counts_and_lasts(tmp_path):
         ({}, "No samples found in"),
         ({"a.txt": "\n \n", "README.md": "words"}, "No samples found in"),
         ({"a.jsonl": "oops"}, r"(?s:No samples found in.*a\.jsonl, line 1: invalid JSON)"),
+        ({"a.txt": b"fine\n" * 50_000 + b"\xed\xa0\x80"}, r".*a\.txt, line 50001"),
         ({"a.txt": "fine", "b/c.txt": b"\xff"}, r".*c\.txt, line 1"),
         ({"b/c.txt": "fine", "a.txt": "fine", "raw/b": "in the way"}, r"(File exists|Not a directory)"),
     ],
@@ -296,7 +297,8 @@ AWKWARD = st.text(st.characters(codec="utf-8") | st.sampled_from('{}"\n\r \\\ufe
     records=st.lists(st.dictionaries(AWKWARD, JSON, max_size=3), max_size=4),
     size=st.integers(1, 5),
 )
-def test_any_text_or_record_survives_the_trip(tmp_path_factory, no_pause, texts, records, size):
+def test_any_text_or_record_survives_the_trip(tmp_path_factory, no_pause, monkeypatch, texts, records, size):
+    monkeypatch.setattr(convert, "_BULK_BYTES", 0)
     root = tmp_path_factory.mktemp("trip")
     records = [{"text": text} for text in ["first", *texts]] + records
     write_jsonl(root / "a.jsonl", records)
@@ -310,6 +312,16 @@ def test_any_text_or_record_survives_the_trip(tmp_path_factory, no_pause, texts,
     info, _ = make(root, size)
     assert read() == before
     assert sum(block.count(b"\n") for block in blocks_in(root).values()) == info.total_samples == len(before)
+
+
+@given(st.text("a{é \t\n\r\0\x0b\x1c\x85\xa0\u180e\u200b\u2028\u3000\ufeff", min_size=1), st.booleans())
+def test_text_in_bulk_is_the_same_as_line_by_line(tmp_path_factory, no_pause, text, ascii_only):
+    [part] = pieces(write(tmp_path_factory.mktemp("bulk") / "a.txt", text))[0].parts
+    bulk, single = convert.Tally(), convert.Tally()
+    assert b"".join(convert._text_runs(part, ascii_only, bulk)) == b"".join(
+        convert._item_runs(part, ascii_only, single)
+    )
+    assert bulk == single
 
 
 def test_output_goes_elsewhere_and_touches_nothing(stories, location):
@@ -351,7 +363,7 @@ def test_tasks_in_any_order_give_the_same_blocks(
     stories, location, small_pieces, monkeypatch, tasks_that_see_the_files
 ):
     monkeypatch.setenv("RAY_ADDRESS", "set")
-    monkeypatch.setattr(convert, "CLUSTER_BYTES", 0)
+    monkeypatch.setattr(convert, "_CLUSTER_SECONDS", 0)
     write(stories / "c.txt", "".join(f"line {number}\n" for number in range(100)))
     handed_out = []
 

@@ -21,11 +21,11 @@ from aios_ray.storage import Changed, Directory, open_storage
 from aios_ray.tasks import RunTasks, run_directly
 
 SHOWN_BAD = 3
-CLUSTER_BYTES = 32 << 20
-"""From this size, a cluster that is already running shares the work."""
-
+_CLUSTER_SECONDS = 1.5
+"""From this much work, a cluster that is already running shares it."""
 _START_RAY_SECONDS = 60
 _RUN_BYTES = 1 << 20
+_BULK_BYTES = 64 << 10
 
 
 @dataclass
@@ -47,11 +47,9 @@ def convert(
     Tasks hand their lines over through files in the work folder of `location`.
     """
     done = 0
-    seconds = sum(
-        part.size / (1.5e8 if part.file.format == "text" else 4e7) for p in pieces for part in p.parts
-    )
-    on_cluster = bool(os.environ.get("RAY_ADDRESS")) and sum(piece.size for piece in pieces) >= CLUSTER_BYTES
-    if run_tasks is not run_directly and len(pieces) > 1 and (on_cluster or seconds > _START_RAY_SECONDS):
+    seconds = sum(_seconds(part) for piece in pieces for part in piece.parts)
+    worth_it = seconds > (_CLUSTER_SECONDS if os.environ.get("RAY_ADDRESS") else _START_RAY_SECONDS)
+    if worth_it and len(pieces) > 1 and run_tasks is not run_directly:
         finished: dict[int, tuple[str, list[Tally]]] = {}
         try:
             for position, result in run_tasks(partial(_spool, location, ascii_only), pieces, seconds):
@@ -88,41 +86,38 @@ def block_lines_of(part: Part, ascii_only: bool, tally: Tally) -> Iterator[tuple
         yield tally.units, line
 
 
+def _seconds(part: Part) -> float:
+    return part.size / (150e6 if part.file.format == "text" else 25e6)
+
+
 def _runs(part: Part, ascii_only: bool, tally: Tally) -> Iterator[bytes]:
+    in_bulk = part.file.format == "text" and part.file.size >= _BULK_BYTES
     with formats.explained(part):
-        for run in (_text_runs if part.file.format == "text" else _record_runs)(part, ascii_only, tally):
-            if run:
-                run.append("")
-                yield "\n".join(run).encode()
+        yield from (_text_runs if in_bulk else _item_runs)(part, ascii_only, tally)
 
 
-def _record_runs(part: Part, ascii_only: bool, tally: Tally) -> Iterator[list[str]]:
-    run, size = [], 0
+def _item_runs(part: Part, ascii_only: bool, tally: Tally) -> Iterator[bytes]:
+    run = bytearray()
     for _, line in block_lines_of(part, ascii_only, tally):
-        run.append(line)
-        size += len(line)
-        if size > _RUN_BYTES:
-            yield run
-            run, size = [], 0
-    yield run
+        run += f"{line}\n".encode()
+        if len(run) > _RUN_BYTES:
+            yield bytes(run)
+            run.clear()
+    yield bytes(run)
 
 
-def _text_runs(part: Part, ascii_only: bool, tally: Tally) -> Iterator[list[str]]:
-    """The same lines as `block_lines_of` gives, without a step of Python for each."""
-    for before, text in lines.batches(part):
-        run = text.split("\n")
-        tally.units = before + len(run) - 1
-        run = list(filter(None, map(str.strip, run)))
-        if ascii_only:
-            found = len(run)
-            run = list(filter(str.isascii, run))
-            tally.dropped += found - len(run)
-        if any(sign in text for sign in block_lines.NOT_PLAIN):
-            run = [
-                block_lines.write(line) if line.startswith(block_lines.NOT_PLAIN) else line for line in run
-            ]
-        tally.samples += len(run)
-        yield run
+def _text_runs(part: Part, ascii_only: bool, tally: Tally) -> Iterator[bytes]:
+    """The same as `_item_runs` gives, many times faster."""
+    from aios_ray.sources.blocks import texts
+
+    before, data = 0, b""
+    for before, data in lines.byte_batches(part):
+        found = texts.stripped(data, before)
+        kept = texts.only_ascii(found) if ascii_only else found
+        tally.samples += len(kept)
+        tally.dropped += len(found) - len(kept)
+        yield texts.joined(kept)
+    tally.units = before + lines.count(data)
 
 
 def _without_bytes(value: Any) -> Any:
