@@ -5,16 +5,16 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from aios_ray.folders import default_storage
+from aios_ray.job.cluster import ClusterSettings
 from aios_ray.job.data import DataSettings, TokenizerSettings
 from aios_ray.job.section import Location, Section
 from aios_ray.job.train import ModelSettings, TrainSettings
-from aios_ray.storage import open_storage
 
 
 class Job(Section):
     name: str = Field("job", pattern=r"^\w[\w.-]{0,99}$")
     """The run's name: letters, digits, `_`, `.` and `-`. By default the job file's stem."""
-    storage: Location = Field(default_factory=lambda: open_storage(default_storage()).uri)
+    storage: Location = Field(default_factory=default_storage)
     """A directory, or an `s3://`, `gs://` or `az://` URI. By default `$AIOS_STORAGE`, else the user's data
     folder."""
     model: ModelSettings | None = None
@@ -22,6 +22,7 @@ class Job(Section):
     tokenizer: TokenizerSettings = Field(default_factory=TokenizerSettings)
     data: DataSettings
     train: TrainSettings = Field(default_factory=TrainSettings)
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
 
     @model_validator(mode="before")
     @classmethod
