@@ -1,0 +1,58 @@
+{{/* What the schema cannot say, or cannot say with a reason. */}}
+{{- define "aios.checks" -}}
+{{- $storage := .Values.storage -}}
+{{- if not (or $storage.uri $storage.existingClaim) -}}
+  {{- fail "There is no storage. All pods must share one for the dataset cache and the runs: set storage.uri to a bucket, such as s3://BUCKET/aios, or storage.existingClaim to a ReadWriteMany claim." -}}
+{{- end -}}
+{{- if and $storage.uri $storage.existingClaim -}}
+  {{- fail "storage.uri and storage.existingClaim each name the storage. Keep one; a claim that holds only raw data goes under extraVolumes." -}}
+{{- end -}}
+{{- if $storage.existingClaim -}}
+  {{- with lookup "v1" "PersistentVolumeClaim" .Release.Namespace $storage.existingClaim -}}
+    {{- if not (has "ReadWriteMany" .spec.accessModes) -}}
+      {{- fail (printf "storage.existingClaim: %s is %s, but pods on many nodes write to it. Use a ReadWriteMany claim, or storage.uri." .metadata.name (join ", " .spec.accessModes)) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- range $key := list "cpuWorkers" "gpuWorkers" -}}
+  {{- $group := get $.Values $key -}}
+  {{- if gt (int $group.minReplicas) (int $group.maxReplicas) -}}
+    {{- fail (printf "%s.minReplicas is %v, above maxReplicas (%v). Lower it." $key $group.minReplicas $group.maxReplicas) -}}
+  {{- end -}}
+{{- end -}}
+{{- range $env := list .Values.env .Values.head.env .Values.cpuWorkers.env .Values.gpuWorkers.env -}}
+  {{- range $name, $_ := $env -}}
+    {{- if regexMatch "(^|_)(SECRET|PASSWORD|TOKEN|KEY|KEY_ID)$" (upper $name) -}}
+      {{- fail (printf "env.%s looks like a credential, and values end up in manifests. Put it in a Secret, and name that in envFromSecret." $name) -}}
+    {{- end -}}
+    {{- if eq $name "AIOS_STORAGE" -}}
+      {{- fail "env.AIOS_STORAGE is set by the chart. Use storage.uri or storage.existingClaim." -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* A job's settings are checked in full when it starts. These are the ones that mean something else here. */}}
+{{- define "aios.jobChecks" -}}
+{{- with .Error -}}
+  {{- fail (printf "job is not the contents of a job file: %s. To give a file, use --set-file job=job.yaml." .) -}}
+{{- end -}}
+{{- if not (and .model .data) -}}
+  {{- fail "job needs the sections model and data, as any job file does." -}}
+{{- end -}}
+{{- range .data.sources -}}
+  {{- $path := . -}}
+  {{- if kindIs "map" . }}{{ $path = .path }}{{ end -}}
+  {{- if not (regexMatch "^(/|[a-z0-9]+://)" (toString $path)) -}}
+    {{- fail (printf "job.data.sources: the cluster cannot see %v. Give a URI or a path on a volume, or send local files with `aios submit`." $path) -}}
+  {{- end -}}
+{{- end -}}
+{{- if regexMatch "://[^/\"]*@" (toJson .) -}}
+  {{- fail "job holds a URI with credentials in it. Put them in a Secret, and name that in envFromSecret." -}}
+{{- end -}}
+{{- range $key, $value := pick (.cluster | default dict) "namespace" "name" "queue" -}}
+  {{- if $value -}}
+    {{- fail (printf "job.cluster.%s is read only by `aios submit`. Remove it, or send the job with that." $key) -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}

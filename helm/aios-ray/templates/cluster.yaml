@@ -1,0 +1,11 @@
+{{- include "aios.checks" . -}}
+{{- $name := include "aios.name" . -}}
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: {{ quote $name }}
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "aios.labels" . | nindent 4 }}
+    app.kubernetes.io/component: cluster
+spec: {{- include "aios.clusterSpec" (dict "root" . "live" (lookup "ray.io/v1" "RayCluster" .Release.Namespace $name)) | nindent 2 }}

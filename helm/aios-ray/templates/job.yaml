@@ -1,0 +1,42 @@
+{{- if .Values.job -}}
+{{- $text := include "aios.jobText" . -}}
+{{- $job := fromYaml $text -}}
+{{- include "aios.jobChecks" $job -}}
+{{- $cluster := $job.cluster | default dict -}}
+{{- $name := include "aios.jobName" . -}}
+{{- $run := $job.name | default (include "aios.name" .) | toString -}}
+{{- $storage := $job.storage | default (include "aios.storage" .) | toString -}}
+{{- /* KubeRay pastes the entrypoint into a shell script, so the job travels as base64. */ -}}
+{{- $order := dict "format" 1 "version" (include "aios.version" .) "name" $name "run" $run "command" "train" "storage" $storage "job" $text -}}
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: {{ quote $name }}
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "aios.labels" . | nindent 4 }}
+    app.kubernetes.io/component: job
+  annotations:
+    aios-ray/run: {{ toJson $run }}
+    aios-ray/command: train
+    aios-ray/storage: {{ toJson $storage }}
+{{- with lookup "ray.io/v1" "RayJob" .Release.Namespace $name }}
+{{- /* A job that exists, running or finished, stays as it is. */}}
+spec: {{- toYaml .spec | nindent 2 }}
+{{- else }}
+spec:
+  entrypoint: aios run-submitted {{ toJson $order | b64enc }}
+  preRunningDeadlineSeconds: {{ $cluster.start_timeout_minutes | default 30 | mulf 60 | ceil | int }}
+  {{- if $cluster.dedicated }}
+  shutdownAfterJobFinishes: true
+  backoffLimit: {{ dig "retries" 2 $cluster | int }}
+  rayClusterSpec: {{- include "aios.dedicatedSpec" . | nindent 4 }}
+  {{- else }}
+  clusterSelector:
+    ray.io/cluster: {{ include "aios.name" . | quote }}
+  {{- end }}
+  submitterConfig:
+    backoffLimit: 6
+  submitterPodTemplate: {{- include "aios.pod" (dict "root" . "role" "submitter" "container" (dict "name" "ray-job-submitter")) | nindent 4 }}
+{{- end }}
+{{- end }}
