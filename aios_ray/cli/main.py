@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from aios_ray import console
-from aios_ray.cli import cache, common, prepare, preprocess, train
+from aios_ray.cli import cache, common, prepare, preprocess, submit, train
 from aios_ray.errors import AiosError
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (train, prepare, preprocess):
+for commands in (train, prepare, preprocess, submit):
     app.add_typer(commands.app)
 app.add_typer(cache.app, name="cache")
 

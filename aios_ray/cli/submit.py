@@ -1,0 +1,85 @@
+"""`aios submit`, and the two commands that the cluster runs for it and for `helm test`."""
+
+from typing import Annotated
+
+import typer
+
+from aios_ray import console, folders
+from aios_ray.cli import common, jobs
+
+app = typer.Typer()
+app.add_typer(jobs.app, name="jobs")
+
+
+@app.command()
+def submit(
+    job_file: common.JobFile,
+    overrides: common.Overrides = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the job to its end, and exit 0 only if it succeeds.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the manifest, and change nothing.")
+    ] = False,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Set the old run aside, and start anew.")
+    ] = False,
+    no_upload: Annotated[
+        bool, typer.Option("--no-upload", help="Leave paths as they are: every node has them.")
+    ] = False,
+    address: jobs.Address = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Run `aios train` on a cluster, after uploading the job's local files."""
+    from aios_ray.job import load_job
+    from aios_ray.pipeline.follow import follow
+    from aios_ray.pipeline.submit import as_yaml, to_kubernetes, to_ray
+
+    job = load_job(job_file, overrides or [])
+    if address:
+        submission = to_ray(job, address, restart, not no_upload)
+    else:
+        submission = to_kubernetes(job, restart, not no_upload)
+    if dry_run:
+        for upload in submission.uploads:
+            console.note(f"The job reads {upload} from {upload.folder}, which a dry run does not upload.")
+        text = as_yaml(*submission.manifests, version=(1, 1)).rstrip()
+        common.show({"manifests": submission.manifests}, text, as_json)
+        return
+
+    submission.start()
+    order, options = submission.orders[-1], submission.jobs.options
+    model = order.storage and f"{order.storage}/runs/{order.run}/model"
+    result = {"name": order.name, "run": order.run, "storage": order.storage, "model": model}
+    submitted = f"Submitted the job {order.name} {submission.jobs.where}."
+    if wait:
+        console.note(submitted)
+        follow(submission.jobs, order.name, console.note)
+        summary = f"The job {order.name} succeeded." + (f" The model is in {model}." if model else "")
+    else:
+        summary = f"{submitted} To follow it:\n  aios jobs logs {order.name} --follow {options}"
+    common.show({**result, "state": "succeeded" if wait else "submitted"}, summary, as_json)
+
+
+@app.command(hidden=True)
+def run_submitted(order: str) -> None:
+    """Carry out, on the head, what `aios submit` or the chart has sent."""
+    from aios_ray.cluster.submission import Order
+    from aios_ray.pipeline.submitted import carry_out
+
+    raise typer.Exit(carry_out(Order.decoded(order)))
+
+
+@app.command(hidden=True)
+def check_cluster(version: str) -> None:
+    """Check, on the head, the image's version, a worker and the storage."""
+    from aios_ray.cluster import check
+    from aios_ray.pipeline.submitted import check_version
+
+    check_version(version)
+    common.divert_chatter()
+    storage = folders.default_storage()
+    worker = check.check_cluster(storage)
+    common.show(
+        {}, f"Ray ran a task on {worker}, and both that and the head read and write {storage}.", False
+    )

@@ -1,0 +1,1 @@
+"""Jobs as RayJobs, on the cluster that the Helm chart installs."""
