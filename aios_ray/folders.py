@@ -10,7 +10,8 @@ _APP = "aios-ray"
 
 def default_storage() -> str:
     """The storage of a job that names none."""
-    return os.environ.get("AIOS_STORAGE") or platformdirs.user_data_dir(_APP, appauthor=False)
+    location = os.environ.get("AIOS_STORAGE") or platformdirs.user_data_dir(_APP, appauthor=False)
+    return location if "://" in location else str(Path(location).expanduser().absolute())
 
 
 def scratch(purpose: str) -> Path:

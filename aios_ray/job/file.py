@@ -10,6 +10,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
 
 from aios_ray.errors import UsageError
 from aios_ray.job.root import Job
@@ -65,6 +67,25 @@ def dotted(place: Place) -> str:
     return ".".join(map(str, place))
 
 
+class _Int(int):
+    as_written: str
+
+
+class _Float(float):
+    as_written: str
+
+
+class _Constructor(SafeConstructor):
+    """Numbers remember their text, so that a revision such as `0123456` or `12345e6` stays what it is."""
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if type(value) in (int, float) and str(value) != node.value:
+            value = _Int(value) if isinstance(value, int) else _Float(value)
+            value.as_written = node.value
+        return value
+
+
 def _parse(text: bytes | str, where: str) -> Any:
     budget = iter(range(MAX_JOB_VALUES))
 
@@ -78,9 +99,11 @@ def _parse(text: bytes | str, where: str) -> Any:
             return [copied(item, depth + 1) for item in value]
         return value if isinstance(value, str | int | float | None) else str(value)
 
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor, yaml.max_depth = _Constructor, MAX_JOB_DEPTH
     try:
-        return copied(YAML(typ="safe", pure=True).load(text), 0)
-    except RecursionError:
+        return copied(yaml.load(text), 0)
+    except (RecursionError, MaxDepthExceededError):
         raise UsageError(
             f"{where} is nested more than {MAX_JOB_DEPTH} deep or holds over {MAX_JOB_VALUES:,} values. "
             "Make it smaller."
