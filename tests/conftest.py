@@ -1,16 +1,22 @@
 import os
+import signal
 import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import servers
+from tests.lab import Lab
+from tests.proxy import proxied
 from tests.support import need
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# A run in the background ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,6 +27,7 @@ def own_folders(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("AWS_")] + ["RAY_ADDRESS"]:
             patch.delenv(name, raising=False)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("HF_MODULES_CACHE", str(home / "modules"))
         patch.setenv("AIOS_STORAGE", str(home / "storage"))
         patch.setenv("AIOS_SCRATCH", str(home / "scratch"))
         yield
@@ -51,6 +58,32 @@ def s3(minio):
 def location(request, tmp_path):
     """An empty storage of each kind."""
     return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "storage")
+
+
+@pytest.fixture
+def proxy(minio, monkeypatch):
+    """Storages that are opened from here on reach the S3 server through this."""
+    with proxied(minio) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return Lab(tmp_path / "lab", str(tmp_path / "storage"))
+
+
+@pytest.fixture
+def any_lab(tmp_path, location):
+    """A lab on each kind of storage."""
+    return Lab(tmp_path / "lab", location)
+
+
+@pytest.fixture
+def s3_lab(tmp_path, proxy, s3, monkeypatch):
+    """A lab on the S3 server, behind `proxy`, on a node that has no local copies yet."""
+    monkeypatch.setenv("AIOS_SCRATCH", str(tmp_path / "scratch"))
+    return Lab(tmp_path / "lab", s3)
 
 
 @pytest.fixture(scope="module")

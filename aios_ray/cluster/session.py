@@ -79,6 +79,8 @@ class Session:
                 )
             else:
                 ray.init(address=self._address, logging_level=logging.WARNING)
+        except SystemExit:  # Ray's own handler of SIGTERM was in place just then, with another status.
+            raise SystemExit(128 + signal.SIGTERM) from None
         except Exception as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             raise AiosError(

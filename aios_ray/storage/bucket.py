@@ -28,6 +28,7 @@ _CREDENTIALS = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME and its key, or the pod's identity",
 }
 _PAUSES_SECONDS = (0.1, 0.4, 1.0, 2.0, 4.0)
+_SILENCE_SECONDS = 15
 _GIVE_UP_SECONDS = 45
 _LASTING = re.compile(
     r"\b(400 Bad Request|401 Unauthorized|403 Forbidden|404 Not Found)|NoSuchBucket|redirect"
@@ -59,7 +60,7 @@ class Bucket(Storage):
             "retry_config": {"max_retries": 1},
             "client_options": {
                 "connect_timeout": timedelta(seconds=5),
-                "read_timeout": timedelta(seconds=15),
+                "read_timeout": timedelta(seconds=_SILENCE_SECONDS),
                 "timeout": timedelta(hours=1),
                 "allow_http": self._endpoint.startswith("http://"),
             },

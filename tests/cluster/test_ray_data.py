@@ -1,0 +1,81 @@
+"""Preparing on a real cluster of two nodes. The last test takes one of them away."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.lab import Lab
+from tests.servers import kill_tree, wait_until
+from tests.support import aios, aios_json, need
+
+MIX = {"path": "data/*.jsonl", "fraction": 1.5, "eval_rows": 5}
+
+
+@pytest.fixture
+def lab(tmp_path, s3):
+    return Lab(tmp_path / "lab", s3)
+
+
+def clean_rows(lab, *sources):
+    return Lab(lab.folder, str(lab.folder / "clean")).rows(*sources)
+
+
+def test_every_pass_on_the_cluster_gives_the_rows_of_a_direct_build(ray_cluster, lab):
+    lab.write_files(files=4)
+    assert aios_json("prepare", lab.job_file(MIX, executor="ray"), env=ray_cluster.env)["shards_built"] == 4
+    assert lab.rows(MIX) == clean_rows(lab, MIX)
+
+
+def test_a_workers_error_arrives_as_one_message(ray_cluster, lab):
+    path = lab.write_files(files=2)[1]
+    lab.prepare("data/0.jsonl")
+    path.write_bytes(path.read_bytes() + b'{"text": "caf\xe9"}\n')
+    message = aios(
+        "prepare", lab.job_file(executor="ray"), env=ray_cluster.env, status=1
+    ).stderr.splitlines()[-1]
+    assert message.startswith(f"Error: {path}, line 21")
+
+
+def test_a_storage_that_only_the_driver_has(ray_cluster, lab, tmp_path):
+    (private := tmp_path / "private").mkdir()
+    mounted = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', private]
+    need(sys.platform == "linux" and not subprocess.run([*mounted, "true"]).returncode, "cannot mount a disk")
+    lab.write_files(files=2)
+    command = [
+        sys.executable,
+        "-m",
+        "aios_ray",
+        "prepare",
+        lab.job_file(executor="ray"),
+        f"storage={private}",
+    ]
+    done = subprocess.run(
+        [*mounted, *command], env={**os.environ, **ray_cluster.env}, capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith(f"Error: A worker does not see the storage {private}")
+
+
+def test_a_killed_worker_and_a_lost_node_cost_only_their_pieces(ray_cluster, lab):
+    lab.write_files(files=16, rows=1500)
+    expected = clean_rows(lab)
+    command = [sys.executable, "-m", "aios_ray", "prepare", lab.job_file(executor="ray"), "--json"]
+    job = subprocess.Popen(command, env={**os.environ, **ray_cluster.env}, stdout=subprocess.PIPE)
+    stays, goes = (psutil.Process(node.pid) for node in ray_cluster.nodes)
+
+    def readers():
+        return [
+            process for process in stays.children(recursive=True) if process.name().startswith("ray::Read")
+        ]
+
+    wait_until(lambda: lab.keys("shards") and readers(), "tokenizing to begin", seconds=400)
+    for process in readers():
+        process.kill()
+    kill_tree(goes.pid)
+    assert len(lab.keys("shards")) < 16
+    assert json.loads(job.communicate()[0])["rows"] == len(expected)
+    assert lab.rows() == expected

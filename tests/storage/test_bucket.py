@@ -1,0 +1,92 @@
+import os
+
+import pytest
+
+from aios_ray.errors import UsageError
+from aios_ray.storage import Refused, StorageError, bucket, open_storage
+from tests.proxy import FAULTS
+from tests.servers import free_port
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(bucket, "_PAUSES_SECONDS", (0.01,) * 3)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_passing_fault_changes_nothing(proxy, s3, fault, tmp_path):
+    storage, data = open_storage(s3), os.urandom(100_000)
+
+    def spoiled(call, *arguments):
+        faults = iter([fault] * 2)
+        proxy.fault = lambda method, path: next(faults, None)
+        return call(*arguments)
+
+    assert spoiled(storage.create, "a", data) is True
+    assert spoiled(storage.create, "a", b"other") is False
+    assert spoiled(storage.get, "a") == data
+    assert [entry.key for entry in spoiled(storage.entries)] == ["a"]
+    spoiled(storage.download, "a", tmp_path / "a")
+    assert (tmp_path / "a").read_bytes() == data
+    assert proxy.injected[fault] >= 5
+
+
+def test_silence_times_out_and_is_retried(proxy, s3, monkeypatch):
+    monkeypatch.setattr(bucket, "_SILENCE_SECONDS", 1)
+    faults = iter(["silence"])
+    proxy.fault = lambda method, path: next(faults, None)
+    assert open_storage(s3).create("a", b"data")
+    assert proxy.injected == {"silence": 1}
+
+
+def test_a_lasting_fault_is_named(proxy, s3):
+    proxy.fault = lambda method, path: "503"
+    with pytest.raises(StorageError, match=rf"Cannot read {s3}/a: the store at 127.0.0.1:\d+ failed \(503"):
+        open_storage(s3).get("a")
+
+
+@pytest.mark.parametrize("name", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])
+def test_refused_credentials_are_not_repeated(s3, monkeypatch, name):
+    monkeypatch.setenv(name, "hunter2hunter2")
+    storage = open_storage(s3)
+    for call in (storage.get, storage.head, storage.entries, lambda key: storage.create(key, b"")):
+        with pytest.raises(Refused, match=r"refused the credentials.*AWS_ACCESS_KEY_ID") as error:
+            call("a")
+        assert "hunter2" not in str(error.value)
+        assert error.value.__suppress_context__
+
+
+def test_an_unreachable_store(s3, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(StorageError, match=r"is unreachable.*AWS_ENDPOINT_URL"):
+        open_storage(s3).find("a")
+
+
+def test_a_missing_bucket_is_not_a_missing_file(minio):
+    with pytest.raises(StorageError, match="there is no bucket nowhere"):
+        open_storage("s3://nowhere/x").find("a")
+
+
+def test_a_profile_of_the_aws_command_line(minio, s3, monkeypatch, tmp_path):
+    keys = {name: minio.env[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    (tmp_path / "credentials").write_text(
+        "[team]\n" + "".join(f"{n.lower()} = {v}\n" for n, v in keys.items())
+    )
+    for name in keys:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_PROFILE", "team")
+    assert open_storage(s3).create("a", b"data")
+
+
+def test_folder_markers_are_not_files(minio, s3):
+    prefix = s3.rpartition("/")[2]
+    for key in ("a/", "a/b/", "a/b/c"):
+        minio.client().put_object(Bucket=minio.bucket, Key=f"{prefix}/{key}", Body=b"x" * key.endswith("c"))
+    assert [entry.key for entry in open_storage(s3).entries("a")] == ["a/b/c"]
+
+
+def test_a_secret_in_a_uri_is_refused_unseen():
+    with pytest.raises(UsageError) as error:
+        open_storage("s3://user:hunter2@bucket/x")
+    assert "hunter2" not in str(error.value)
