@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROGRAMS := minio-server etcd kubernetes-server kubernetes-client kubernetes-helm
+ISOLATE ?= 1
+export ISOLATE
+
+.PHONY: install demo test lint docs bench
+
+install: .venv/.installed
+
+# Fine-tunes a small model for a few steps, and shows its answer before and after.
+demo: .venv/.installed
+	$(BIN)/python examples/demo.py
+
+# TESTS narrows the run, as in `make test TESTS="tests/cache -k damage"`.
+test: .venv/.dev .venv/.models .tools/.installed
+	scripts/isolate $(BIN)/pytest $(TESTS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/python scripts/settings_reference.py > docs/settings.md
+
+bench: .venv/.dev .venv/.models .tools/.installed
+	for name in prepare cache_scale blocks faults; do scripts/isolate $(BIN)/python -m benchmarks.$$name || exit; done
+
+# torch comes first and by version, so that pip keeps it in place of the newest.
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: .venv/.installed
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/.models: .venv/.dev tests/download.py tests/support.py
+	$(BIN)/python -m tests.download
+	touch $@
+
+.tools/.installed: Makefile scripts/install-programs
+	scripts/install-programs .tools $(PROGRAMS)
+	touch $@
