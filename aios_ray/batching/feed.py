@@ -1,7 +1,7 @@
 """Reading the rows of the steps, a window ahead."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +14,7 @@ from aios_ray.cache.dataset import Dataset
 from aios_ray.cache.rows import Rows
 
 
-def batches(plan: Plan, first_step: int = 1) -> Iterator[Batch]:
+def batches(plan: Plan, first_step: int = 1) -> Generator[Batch, None, None]:
     """The whole batch of each step from `first_step` on. At most two windows are in memory."""
     loads: dict[tuple[int, int], Future[Batch]] = {}
     with ThreadPoolExecutor(1, "feed") as reader:

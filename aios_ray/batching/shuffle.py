@@ -4,6 +4,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from aios_ray.cache.selection import scrambled
+
 
 def mixed(*numbers: int) -> int:
     """One 64-bit seed that depends on all of `numbers`."""
@@ -11,11 +13,8 @@ def mixed(*numbers: int) -> int:
 
 
 def noise(count: int, seed: int) -> NDArray[np.uint64]:
-    """The first `count` outputs of SplitMix64. They are all distinct."""
-    state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    """Random numbers, all distinct."""
+    return scrambled(np.arange(count), seed)
 
 
 def permutation(count: int, seed: int) -> NDArray[np.int64]:

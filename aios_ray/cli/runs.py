@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from aios_ray import console, folders
+from aios_ray import console
 from aios_ray.cli import common
 
 if TYPE_CHECKING:
@@ -20,14 +20,12 @@ Name = Annotated[str, typer.Argument(help="The run's name.", show_default=False)
 def list_runs(storage: common.StorageOption = None, as_json: common.AsJson = False) -> None:
     """List the runs in a storage."""
     from aios_ray.runs.upkeep import all_runs, overview
-    from aios_ray.storage import open_storage
 
-    opened = open_storage(storage or folders.default_storage())
+    opened = common.named_storage(storage)
     runs = [overview(run) for run in all_runs(opened)]
     columns = ["name", "status", "step", "steps", "loss", "dataset_key", "created", "base_model"]
     rows = [[name.upper() for name in columns], *([_text(run.get(name)) for name in columns] for run in runs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    table = common.table(rows)
     common.show({"runs": runs}, table if runs else f"There are no runs in {opened.uri}.", as_json)
 
 
@@ -87,9 +85,8 @@ def remove(name: Name, storage: common.StorageOption = None, as_json: common.AsJ
 
 def _run(name: str, storage: str | None) -> "Run":
     from aios_ray.runs.upkeep import named_run
-    from aios_ray.storage import open_storage
 
-    return named_run(open_storage(storage or folders.default_storage()), name)
+    return named_run(common.named_storage(storage), name)
 
 
 def _text(value: Any) -> str:

@@ -21,10 +21,7 @@ def train(
     as_json: common.AsJson = False,
 ) -> None:
     """Prepare the data if need be, then fine-tune. Run it again to resume."""
-    from aios_ray.job import load_job
-
-    job = load_job(job_file, common.with_flags(overrides, no_auto_preprocess))
-    common.divert_chatter()
+    job = common.start_job(job_file, overrides, no_auto_preprocess)
 
     from aios_ray.cluster.session import Session
     from aios_ray.pipeline import torchrun

@@ -1,16 +1,25 @@
 """What the cluster's autoscaler can add. It does not publish its node groups, but it judges each request."""
 
 import ray
-from ray._raylet import GcsClient
-from ray.core.generated.autoscaler_pb2 import GangResourceRequest, GetClusterStatusReply
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.core.generated.autoscaler_pb2 import (  # type: ignore[attr-defined]
+    GangResourceRequest,
+    GetClusterStatusReply,
+)
 from ray.util.placement_group import PlacementGroup
 
 _STATUS_SECONDS = 30
 
 
 def is_managed() -> bool:
-    """Whether KubeRay or Ray's cluster launcher made the nodes, so that more may come."""
+    """Whether KubeRay or Ray's cluster launcher made the nodes, so that a lost one is replaced."""
     return any(node.ray_node_type_name for node in _status().cluster_resource_state.node_states)
+
+
+def can_grow() -> bool:
+    """Only version 2 of the autoscaler says what it can add. Any other cluster counts as fixed."""
+    return is_managed() and is_autoscaler_v2()
 
 
 class Request:

@@ -43,7 +43,7 @@ class Demand:
 
 def may_use_gpus(train: TrainSettings) -> bool:
     """Without claiming any."""
-    return train.device == "cuda" or (train.device == "auto" and (_has_gpus() or autoscaler.is_managed()))
+    return train.device == "cuda" or (train.device == "auto" and (_has_gpus() or autoscaler.can_grow()))
 
 
 def gpu_bytes() -> int | None:
@@ -70,7 +70,8 @@ def draining_nodes() -> set[str]:
 
 def wait_for_workers(demand: Demand, train: TrainSettings, fewest: int, restarting: bool) -> int:
     """How many workers can start now: all, or after a wait at least `fewest`. Never waits in vain."""
-    wanted, managed = train.workers, autoscaler.is_managed()
+    wanted, grows = train.workers, autoscaler.can_grow()
+    replaced = restarting and autoscaler.is_managed()
     patience = 60 * train.wait_for_workers_minutes
     started = time.monotonic()
     next_note = started + _SETTLE_SECONDS
@@ -79,34 +80,32 @@ def wait_for_workers(demand: Demand, train: TrainSettings, fewest: int, restarti
         while not group.wait(1):
             waited = time.monotonic() - started
             room, free = _room(demand)
-            hopeless = room < wanted and not (managed and (restarting or request.can_be_met() is not False))
+            hopeless = room < wanted and not (replaced or (grows and request.can_be_met() is not False))
             # A lost node goes on looking free until Ray has noticed, hence the time to settle.
             if fewest <= free < wanted and waited > (_SETTLE_SECONDS if hopeless else patience):
                 console.warn(f"only {free} of {wanted} workers can be had, so the run goes on with {free}.")
                 return free
             if hopeless and room < fewest and not (restarting and waited < patience):
-                if managed and fewest < wanted:
-                    return _with_fewer(demand, train, fewest)
-                raise _too_many(demand, wanted, room, managed)
+                if grows and fewest < wanted:
+                    break
+                raise _too_many(demand, wanted, room, grows)
             if time.monotonic() > next_note:
                 next_note += _NOTE_SECONDS
                 why = "other jobs are using the rest" if room >= wanted else "more nodes must start"
                 console.note(
                     f"Waiting for {console.count(wanted, 'worker')}: {free} can start now, and {why}."
                 )
-    return wanted
-
-
-def _with_fewer(demand: Demand, train: TrainSettings, fewest: int) -> int:
-    """The autoscaler starts no node for a request that it cannot meet whole, so ask it for less."""
+        else:
+            return wanted
+    # The autoscaler starts no node for a request that it cannot meet whole, so ask it for less.
     fewer = max(fewest, train.workers // 2)
     console.warn(f"the cluster can never place {train.workers} workers, so the run asks for {fewer}.")
     return wait_for_workers(demand, train.model_copy(update={"workers": fewer}), fewest, False)
 
 
-def _too_many(demand: Demand, wanted: int, room: int, managed: bool) -> AiosError:
+def _too_many(demand: Demand, wanted: int, room: int, grows: bool) -> AiosError:
     each = " and ".join(f"{amount:g} {name}" for name, amount in demand.bundle.items())
-    limit = "its autoscaler cannot add enough nodes" if managed else f"it has room for {room}"
+    limit = "its autoscaler cannot add enough nodes" if grows else f"it has room for {room}"
     return AiosError(
         f"The cluster can never place {console.count(wanted, 'worker')} of {each} each: {limit}. "
         "Lower train.workers, or add nodes."

@@ -7,11 +7,15 @@ import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2._internal.callbacks import DatasetsCallback
+from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+from ray.train.v2.api.config import FailureConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from aios_ray import folders
@@ -37,10 +41,24 @@ class _OwnProcessGroupConfig(BackendConfig):
         return _OwnProcessGroup
 
 
+class _NoDatasets(WorkerGroupCallback):
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+        return {"dataset_shard_provider": [None] * len(workers)}
+
+
+class _Trainer(DataParallelTrainer):
+    """Workers read shards themselves. Ray Data's actors would only add seconds to every start."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        usual = super()._create_default_callbacks()
+        return [_NoDatasets() if isinstance(callback, DatasetsCallback) else callback for callback in usual]
+
+
 def run_attempt(assignment: Assignment, demand: Demand, workers: int) -> None:
     """Return when the workers do. Ray Train retries nothing: it cannot tell which failures are worth it."""
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # `_DrainWatch` does its work.
     with tempfile.TemporaryDirectory(dir=folders.scratch("train"), ignore_cleanup_errors=True) as unused:
-        trainer = DataParallelTrainer(
+        trainer = _Trainer(
             partial(_worker, assignment, demand),
             backend_config=_OwnProcessGroupConfig(),
             scaling_config=ray.train.ScalingConfig(
@@ -49,7 +67,7 @@ def run_attempt(assignment: Assignment, demand: Demand, workers: int) -> None:
             run_config=ray.train.RunConfig(
                 name=f"aios-{assignment.attempt}",
                 storage_path=unused,
-                failure_config=ray.train.FailureConfig(
+                failure_config=FailureConfig(
                     max_failures=0, controller_failure_limit=0, max_preemption_failures=0
                 ),
             ),
@@ -89,16 +107,14 @@ def _cause(error: BaseException, assignment: Assignment) -> AiosError:
 def _worker(assignment: Assignment, demand: Demand) -> None:
     assignment.check_storage()  # First, since importing torch takes seconds.
 
-    import torch
-
     from aios_ray.training.failures import explained
-    from aios_ray.training.group import device_for, join, rendezvous
+    from aios_ray.training.group import device_for, join, rendezvous, use_threads
     from aios_ray.training.worker import work
 
     context, seconds = ray.train.get_context(), 60 * assignment.job.train.timeout_minutes
     rank, size = context.get_world_rank(), context.get_world_size()
     with explained(assignment.job):
-        torch.set_num_threads(max(int(demand.cpus), _THREADS_BESIDE_A_GPU if demand.gpu else 1))
+        use_threads(max(int(demand.cpus), _THREADS_BESIDE_A_GPU if demand.gpu else 1))
         device = device_for("cuda", _gpu_index()) if demand.gpu else device_for("cpu", 0)
         store = rendezvous(rank, size, ray.util.get_node_ip_address(), broadcast_from_rank_zero, seconds)
         group = join(device, seconds, store, rank, size)

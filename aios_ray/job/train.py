@@ -13,7 +13,7 @@ ExportDtype = Literal["bf16", "fp16", "fp32"]
 class LoraSettings(Section):
     rank: int = Field(16, ge=1, le=4096)
     """The rank of each adapter."""
-    alpha: float | None = Field(None, gt=0)
+    alpha: int | None = Field(None, gt=0)
     """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on an adapter's input."""

@@ -53,7 +53,7 @@ def export(subject: Subject, read: lora.ReadTensor, step: int, dtype: str, targe
 def export_checkpoint(subject: Subject, step: int, dtype: str | None, target: Storage) -> None:
     """Export a kept checkpoint in this one process. What was not trained comes from the base model."""
     reader = Reader(subject.run, step)
-    names = {weight: name for name, weight in subject.model.named_parameters()}
+    names: dict[torch.Tensor, str] = {weight: name for name, weight in subject.model.named_parameters()}
 
     def read(weight: torch.Tensor) -> torch.Tensor:
         return reader.weight(names[weight]) if weight.requires_grad else weight

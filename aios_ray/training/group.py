@@ -43,6 +43,10 @@ class Group:
         return values
 
 
+def use_threads(count: int) -> None:
+    torch.set_num_threads(count)
+
+
 def device_for(kind: str, index: int) -> torch.device:
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")

@@ -1,14 +1,14 @@
 """A model spread over the workers, with its optimizer: one step of training, and the held-out loss."""
 
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -59,7 +59,7 @@ class Learner:
         # Which experts get a gradient depends on the tokens, and so on the worker.
         routed = any("expert" in name for name, _ in model.named_parameters())
         self._synced: nn.Module = self.scorer
-        if train.strategy == "fsdp":
+        if isinstance(self.scorer, FSDPModule):
             self.scorer.set_reduce_scatter_unused_params(routed)
         elif group.size > 1:
             self._synced = DistributedDataParallel(
@@ -79,8 +79,7 @@ class Learner:
         for micro in passes:
             # The random state follows from the step, so a resumed run draws the same dropout.
             torch.manual_seed(mixed(self.train.seed, step, micro.number))
-            later = micro is not passes[-1] and isinstance(self._synced, DistributedDataParallel)
-            with self._synced.no_sync() if later else nullcontext():
+            with nullcontext() if micro is passes[-1] else self._without_sync():
                 loss = self._synced(micro)
                 # DDP and FSDP average over the workers, and the step wants their sum.
                 (loss * (self.group.size / labels)).backward()
@@ -119,6 +118,10 @@ class Learner:
             name: s / n for name, s, n in zip(sources, sums, labels, strict=True)
         }
 
+    def _without_sync(self) -> AbstractContextManager[None]:
+        """FSDP reduces after every pass all the same: whole gradients would not fit."""
+        return self._synced.no_sync() if isinstance(self._synced, DistributedDataParallel) else nullcontext()
+
     def _share(self, batch: Batch) -> list[MicroBatch]:
         if (highest := int(batch.tokens.max())) >= self._vocabulary:
             raise AiosError(
@@ -146,7 +149,7 @@ class Learner:
 
     def _reshard(self) -> None:
         """FSDP keeps the outermost weights gathered after a forward pass, in wait for a backward one."""
-        if self.train.strategy == "fsdp":
+        if isinstance(self.scorer, FSDPModule):
             self.scorer.reshard()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import save_file
@@ -49,7 +49,7 @@ def add_adapters(model: PreTrainedModel, lora: LoraSettings, tags: Iterable[int]
     return get_peft_model(model, config)
 
 
-def merged(owner: nn.Module, name: str, read: ReadTensor) -> torch.Tensor:
+def merged(owner: Any, name: str, read: ReadTensor) -> torch.Tensor:
     """The tensor `name` of a layer that peft has wrapped in `owner`, with what was trained added in."""
     value = read(getattr(owner.get_base_layer(), name))
     if name != "weight":

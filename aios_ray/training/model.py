@@ -2,13 +2,17 @@
 
 import json
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from aios_ray import folders
 from aios_ray.cache.dataset import Dataset
 from aios_ray.errors import AiosError
 from aios_ray.runs.base_model import DESCRIPTIONS, PICKLES, SAFETENSORS, Origin, check_unchanged
@@ -26,14 +30,17 @@ def download(origin: Origin, trust_remote_code: bool) -> Path:
 
 def open_model(folder: Path, trust_remote_code: bool) -> PreTrainedModel:
     """The model as it is stored. Its weights are mapped from the files, and take no memory until changed."""
+    # transformers copies a model's own code to a folder that the workers of a node share, without a lock.
+    turn = FileLock(folders.scratch("pretrained") / "code.lock") if trust_remote_code else nullcontext()
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=_stored_dtype(folder),
-            trust_remote_code=trust_remote_code,
-            use_kernels=False,
-            output_loading_info=True,
-        )
+        with turn:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=_stored_dtype(folder),
+                trust_remote_code=trust_remote_code,
+                use_kernels=False,
+                output_loading_info=True,
+            )
     except (ValueError, OSError, SafetensorError) as error:
         way = (
             "If you trust its code, set model.trust_remote_code=true."
@@ -42,6 +49,7 @@ def open_model(folder: Path, trust_remote_code: bool) -> PreTrainedModel:
         )
         cause = " ".join(str(error).split()).split(". ")[0]
         raise AiosError(f"Cannot load the model in {folder}: {cause}. {way}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise AiosError(
             f"The model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}, which would "
@@ -72,8 +80,8 @@ def new_tags(folder: Path, dataset: Dataset) -> dict[int, list[int]]:
 def seed_tags(model: PreTrainedModel, tags: dict[int, list[int]]) -> None:
     """Start each tag as the mean of its pieces, in the input embedding and in an untied output one."""
     if tags:
-        head = model.get_output_embeddings()
-        for table in {model.get_input_embeddings().weight, *head.parameters()}:
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+        for table in {table for layer in layers for table in layer.parameters()}:
             table.data = table.data.float()
             for tag, pieces in tags.items():
                 table[tag] = table[pieces].mean(0)

@@ -12,7 +12,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def adamw(model: nn.Module, train: TrainSettings) -> torch.optim.AdamW:
     """With its state already made, so that a checkpoint can be read into it, and memory runs out at once."""
-    decayed, spared = [], []
+    decayed: list[nn.Parameter] = []
+    spared: list[nn.Parameter] = []
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             is_matrix = weight.ndim > 1 and not name.endswith("bias") and "norm" not in name.lower()

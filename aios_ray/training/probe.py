@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from aios_ray.batching.batch import Batch
 from aios_ray.batching.shares import MicroBatch, micro_batch
@@ -84,7 +85,7 @@ def _use_attention_by_row(scorer: Scorer, packed: MicroBatch, longest_row: int) 
         with torch.no_grad():
             scorer(packed, windows_seen=seen)
     except Unsupported:
-        if hasattr(scorer, "reset_iter_state"):  # FSDP was left in the middle of a pass.
+        if isinstance(scorer, FSDPModule):  # It was left in the middle of a pass.
             scorer.reset_iter_state()
         return False
     window = getattr(config, "sliding_window", None)
