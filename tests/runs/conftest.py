@@ -1,0 +1,49 @@
+import math
+
+import pytest
+
+from aios_ray.cluster.session import Session
+from aios_ray.job import load_job
+from aios_ray.pipeline.attempts import attempt
+from aios_ray.pipeline.train import train
+from aios_ray.runs.journal import Journal
+from aios_ray.runs.run import RESULT, Result, now
+from tests.models import conversations, tiny_model
+from tests.support import write_job, write_jsonl
+
+
+@pytest.fixture(scope="package")
+def model_folder(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def job_file(tmp_path, model_folder):
+    data = write_jsonl(tmp_path / "data.jsonl", conversations(20))
+    return write_job(
+        tmp_path, model={"name_or_path": model_folder}, data={"sources": [data]}, train={"max_steps": 6}
+    )
+
+
+@pytest.fixture
+def drive(job_file):
+    """The real driver, with a stand-in for the workers that makes up metrics, and stops after `until`."""
+
+    def run(*overrides, until=None, restart=False):
+        def work(assignment, steps):
+            with Journal(assignment) as journal:
+                done = 3 if assignment.run.storage.find(assignment.run.key("metrics.jsonl")) else 0
+                journal.begin(done)
+                for step in range(done + 1, (until or steps) + 1):
+                    numbers = {"loss": 1 + math.exp(-step / 9), "grad_norm": 0.5, "learning_rate": 1e-5}
+                    journal.add({"step": step, "tokens_per_second": 900.0, "trained_tokens": 10, **numbers})
+            if not until:
+                assignment.run.storage.put(assignment.run.key("model/config.json"), b"{}")
+                assignment.run.write(RESULT, Result(steps, now()))
+
+        def launch(ready, _session):
+            attempt(ready, 1, "CPU", lambda assignment: work(assignment, ready.steps))
+
+        return train(load_job(job_file, overrides), Session("direct"), restart, launch)
+
+    return run

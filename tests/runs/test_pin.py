@@ -1,0 +1,130 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job import ModelSettings
+from aios_ray.runs.assignment import Interruption
+from aios_ray.runs.base_model import Origin, resolve
+from aios_ray.runs.journal import read_metrics
+from aios_ray.runs.pin import Pin
+from aios_ray.runs.upkeep import all_runs, overview
+from tests.models import conversations, tiny_model
+from tests.support import GPT2, aios, downloaded, write_jsonl
+
+
+def test_a_finished_run_returns_its_model_without_torch_or_ray(drive, job_file):
+    first = drive()
+    free = [
+        "train.workers=2",
+        "train.strategy=fsdp",
+        "train.micro_batch_sequences=4",
+        "train.keep_checkpoints=9",
+    ]
+    command = [sys.executable, "-X", "importtime", "-m", "aios_ray", "train", job_file, *free, "--json"]
+    scratch = job_file.parent / "scratch"
+    done = subprocess.run(
+        command, capture_output=True, text=True, env={"AIOS_SCRATCH": str(scratch)}, check=True
+    )
+    assert json.loads(done.stdout) == {**first.as_json(), "status": "already_finished"}
+    log = done.stderr + next(scratch.glob("logs/*")).read_text()
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "aios_ray.runs.pin" in imported
+    assert not imported & {"torch", "ray", "transformers"}
+
+
+def test_another_setting_exits_2_with_the_difference(drive, job_file):
+    drive()
+    message = aios("train", job_file, "train.learning_rate=0.1", "model.lora.rank=8", status=2).stderr
+    for part in [
+        "train.learning_rate: was 2e-05, now 0.1",
+        "model.lora.rank: was null, now 8",
+        "--restart",
+        "`name`",
+    ]:
+        assert part in message
+
+
+def test_other_data_is_refused_and_the_key_goes_on(drive, job_file):
+    with pytest.raises(Interruption):
+        drive(until=3)
+    with pytest.raises(UsageError, match=r"data\.max_seq_length: was 4096, now 99"):
+        drive("data.max_seq_length=99")
+    write_jsonl(job_file.parent / "data.jsonl", conversations(21))
+    with pytest.raises(UsageError, match="the contents of a source") as refusal:
+        drive()
+    key = str(refusal.value).partition("`key: ")[2].partition("`")[0]
+    (job_file.parent / "data.jsonl").unlink()
+    assert drive(f'data={{key: "{key}"}}').dataset_key == key
+
+
+def test_the_model_is_pinned_by_its_content(drive, model_folder, tmp_path):
+    drive()
+    assert drive(f"model.name_or_path={shutil.copytree(model_folder, tmp_path / 'copy')}").seconds is None
+    weights = tmp_path / "copy" / "model.safetensors"
+    shutil.copy(tiny_model(tmp_path / "other", initializer_range=0.2) / "model.safetensors", weights)
+    with pytest.raises(UsageError, match="the model: was"):
+        drive(f"model.name_or_path={weights.parent}")
+
+
+def test_a_branch_that_moves_keeps_its_pinned_commit():
+    pinned = Origin("some/model", "main", "a" * 40, None)
+    assert resolve(ModelSettings(name_or_path="some/model"), pinned) == pinned
+
+
+def test_restart_sets_the_old_run_aside(drive):
+    old = drive()
+    pin, metrics = old.run.read("run.json", Pin), read_metrics(old.run)
+    new = drive("train.max_steps=2", restart=True)
+    _, aside = all_runs(new.run.storage)
+    assert (aside.read("run.json", Pin), read_metrics(aside)) == (pin, metrics)
+    assert overview(aside)["status"] == "finished"
+    assert aside.storage.head(aside.key("model/config.json"))
+    assert len(read_metrics(new.run)) == 2
+    with pytest.raises(UsageError, match="the very model"):
+        drive(f"model.name_or_path={new.run.url('model')}", restart=True)
+
+
+def test_a_restart_with_a_wrong_job_moves_nothing(drive):
+    run = drive().run
+    with pytest.raises(AiosError, match=r"missing\.jsonl"):
+        drive("data.sources=[missing.jsonl]", restart=True)
+    assert [overview(found)["status"] for found in all_runs(run.storage)] == ["finished"]
+
+
+def test_one_name_has_one_live_writer(drive):
+    run = drive().run
+    with run.writing(), pytest.raises(AiosError, match="already being trained"):
+        drive(restart=True)
+
+
+@pytest.mark.parametrize(("content", "message"), [(b'{"format": 2}', "newer aios-ray"), (b"[", "is damaged")])
+def test_a_pin_that_cannot_be_read_is_named(drive, content, message):
+    run = drive().run
+    run.storage.put(run.key("run.json"), content)
+    with pytest.raises(AiosError, match=f"run.json.*{message}"):
+        drive()
+    assert drive(restart=True).steps == 6
+
+
+def test_a_foreign_tokenizer_is_warned_of(drive, capsys):
+    drive(f"tokenizer.name_or_path={downloaded(GPT2)}", "tokenizer.chat_template=tulu")
+    assert "tokenized with another vocabulary" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "status", "message"),
+    [
+        (["train.workers=9"], 2, "global_batch_sequences is 8, fewer than the 9 workers"),
+        (["train.warmup_steps=3", "train.warmup_fraction=0.1"], 2, "keep one"),
+        (["model=null", "tokenizer.name_or_path=./here"], 2, "no model to train"),
+        (["model.name_or_path=./nowhere"], 1, "nowhere"),
+        (["model.name_or_path=."], 1, "has no config.json"),
+    ],
+)
+def test_a_wrong_job_is_refused_before_any_work(job_file, overrides, status, message):
+    assert message in aios("train", job_file, *overrides, status=status).stderr
+    assert not (job_file.parent / "storage" / "shards").exists()

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from aios_ray.batching.batch import Batch
+from aios_ray.job import TrainSettings
+from aios_ray.training.meter import Work, peak_flops
+from aios_ray.training.optimizer import adamw, learning_rate
+from tests.training.reference import load
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"warmup_steps": 2}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"warmup_steps": 0, "schedule": "cosine"}, [1, 0.75, 0.25]),
+        ({"warmup_fraction": 0.5, "schedule": "constant"}, [0.5, 1, 1, 1]),
+        ({"warmup_fraction": 0, "final_learning_rate_fraction": 0.5}, [1, 0.75]),
+        ({}, [1]),
+    ],
+)
+def test_schedules(settings, rates):
+    train = TrainSettings(learning_rate=1, **settings)
+    assert [learning_rate(train, step, len(rates)) for step in range(1, len(rates) + 1)] == pytest.approx(
+        rates
+    )
+
+
+def test_norms_and_biases_are_not_decayed(model):
+    loaded = load(model("qwen2"))
+    decayed, spared = adamw(loaded, TrainSettings(weight_decay=0.1)).param_groups
+    names = {weight: name for name, weight in loaded.named_parameters()}
+    assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
+    assert {names[w] for w in spared["params"]} == {n for n in names.values() if "norm" in n or "bias" in n}
+
+
+def test_the_work_behind_mfu_matches_what_torch_counts(model):
+    loaded, tokens = load(model(), attn_implementation="eager"), 16
+    batch = Batch.empty(np.array([tokens]), np.array([0, 1]))
+    batch.predicted[:] = True
+    with FlopCounterMode(display=False) as counter:
+        loaded(input_ids=torch.zeros(1, tokens, dtype=torch.long)).logits.sum().backward()
+    # Eager attention also computes the half that its mask then hides.
+    hidden = 12 * 2 * 32 * tokens * (tokens - 1) / 2
+    assert Work(loaded).flops(batch) == pytest.approx(counter.get_total_flops() - hidden, rel=0.01)
+    assert (peak_flops("NVIDIA H100 80GB HBM3"), peak_flops("NVIDIA H100 PCIe")) == (989e12, 756e12)
+    assert peak_flops("Some other GPU") is None
