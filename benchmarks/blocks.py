@@ -32,7 +32,7 @@ for first in range(0, len(samples), 100_000):
 
 
 def write_lines(path: Path, count: int) -> None:
-    """About 75 bytes a line. One line in fifty is not ASCII, and one in ten is followed by a blank one."""
+    """About 80 bytes a line. One line in fifty is not ASCII, and one in ten is followed by a blank one."""
     chance = random.Random(0)
     words = ["once", "upon", "a", "time", "there", "was", "little", "fox", "who", "liked", "to", "play"]
     endings = [

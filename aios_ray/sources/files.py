@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
@@ -72,8 +71,7 @@ class LocalFile(File):
             return data
 
 
-def local_file(path: Path, format: str, compression: str | None, recall: Recall) -> LocalFile:
-    name = str(path)
+def local_file(name: str, format: str, compression: str | None, recall: Recall) -> LocalFile:
     with _opened(name, "If it is a link, restore what it points to, or remove it.") as file:
         stamp, identity = _identify(name, file, recall)
     return LocalFile(name, int(stamp.partition(" ")[0]), identity, format, compression, stamp)
@@ -120,7 +118,7 @@ def _changed(name: str) -> Changed:
 @contextmanager
 def _opened(name: str, if_missing: str) -> Iterator[BinaryIO]:
     try:
-        with Path(name).open("rb") as file:
+        with open(name, "rb") as file:  # noqa: PTH123 (a Path per file is slow)
             yield file
     except FileNotFoundError as error:
         raise Unseen(f"Cannot find {name}. {if_missing}") from error

@@ -135,9 +135,10 @@ def _folder(tree: Tree, source: Source, is_hugging_face: bool = False) -> list[F
 
 def _matched(tree: Tree, keys: list[str], source: Source) -> list[File]:
     """A pattern has chosen the files, so `format` only says how to read them."""
-    data = (
-        [key for key in keys if not names.is_companion(key)] if source.format else selection.data_keys(keys)
-    )
+    if source.format:
+        data = [key for key in keys if not names.is_companion(key)] or keys
+    else:
+        data = selection.data_keys(keys)
     selection.report_skipped(tree, keys, data)
     return _named(tree, data, source)
 

@@ -26,10 +26,11 @@ _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "b
 _BLOCK = re.compile(r"(?<![^/\\])block_(0|[1-9][0-9]*)[/\\]samples\.txt$")
 _COMPANION = re.compile(
     r"""
-      (readme|licen[cs]e|copying|notice|changelog)([-_.].*)?\.(txt|text|md|rst)
-    | (readme|licen[cs]e|copying|notice|changelog|authors|citation|makefile)(\.(txt|md|rst|cff|bib))?
+      readme([-_.].*)?\.(txt|text|md|rst)
+    | licen[cs]e[-_.](mit|apache|bsd|l?gpl|cc|odc|data|code|model).*
+    | (readme|licen[cs]es?|copying|notice|changelog|authors|citation|makefile)(\.(txt|md|rst|cff|bib))?
     | (requirements|checksums|md5sums?|sha\d*sums?)(\.txt)?
-    | (dataset_infos?|dataset_dict|dataset[-_]metadata|dataset_statistics|state|config|croissant)\.json
+    | (dataset_infos?|dataset_dict|(dataset[-_])?(metadata|statistics)|state|config|croissant)\.json
     | cache-[0-9a-f]{16}.*\.arrow | _success | _(common_)?metadata | thumbs\.db | desktop\.ini | ~\$.*
     | .*\.(ya?ml|toml|jinja2?|j2|py|ipynb|sh|lock|crc)
     """,

@@ -5,6 +5,7 @@ from typing import Any
 
 from aios_ray.job.source import COLUMN_SYNONYMS, Source
 from aios_ray.sources import formats, names
+from aios_ray.sources.blocks.origin import trace
 from aios_ray.sources.faults import Fault
 from aios_ray.sources.formats.records import Record
 from aios_ray.sources.pieces import Part, Piece
@@ -40,7 +41,7 @@ class PieceReader:
         understood = False
         for index, part in enumerate(self._piece.parts):
             place = 0
-            with formats.explained(part):
+            with formats.explained(part, trace):
                 for place, item in formats.items(part):
                     if item is None:
                         continue
@@ -65,14 +66,14 @@ class PieceReader:
             self._ask_for_columns(*unknown[0])
 
     def _ask_for_columns(self, part: Part, place: int, record: Record) -> None:
-        with formats.explained(part):
+        with formats.explained(part, trace):
             raise Fault(self._shapes.advice(record), place)
 
 
 def read_records(piece: Piece, options: dict[str, Any] | None = None) -> Iterator[Record | None]:
     """The record behind each sample of `PieceReader`; `{"text": ...}` for a text, None if unreadable."""
     for part in piece.parts:
-        with formats.explained(part):
+        with formats.explained(part, trace):
             for _, item in formats.items(part, float):
                 if item is not None:
                     yield None if isinstance(item, Bad) else {"text": item} if isinstance(item, str) else item

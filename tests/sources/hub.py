@@ -62,7 +62,9 @@ class _Handler(BaseHTTPRequestHandler):
             first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
             hub.sent_bytes += last + 1 - first
             return 206, {"Content-Range": f"bytes {first}-{last}/{len(content)}"}, content[first : last + 1]
-        repo, action, revision, key = map(unquote, _ROUTE.fullmatch(url.path).groups())
+        if not (route := _ROUTE.fullmatch(url.path)):
+            return 404, {}, b""
+        repo, action, revision, key = map(unquote, route.groups())
         commit = hub.revisions.get(revision, revision)
         if repo != REPO:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""

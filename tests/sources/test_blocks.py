@@ -273,6 +273,12 @@ def test_every_sample_leads_back_to_its_raw_line(tmp_path, small_pieces):
     assert [(locate(part, place), sample) for part, place, sample in placed(tmp_path)] == expected
 
 
+def test_a_fault_in_a_block_names_the_raw_line(tmp_path):
+    write(tmp_path / "a.jsonl", '\n\n{"ask": "a"}')
+    with pytest.raises(AiosError, match=r"raw.a\.jsonl, line 3: the records have no known shape"):
+        samples(tmp_path, blocks=True)
+
+
 def test_a_table_by_hand_gives_the_same_samples(tmp_path):
     pq.write_table(pa.table({"question": ["a", "b"], "answer": [1.5, 2.0]}), tmp_path / "a.parquet")
     pq.write_table(pa.table({"text": [b"bytes"]}), tmp_path / "b.parquet")

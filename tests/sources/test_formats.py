@@ -204,6 +204,11 @@ FAULTS = {
     **{f"cut.jsonl.{end}": (pack(JSONL)[:-6], "cut short") for end, pack in COMPRESS.items()},
     **{f"plain.jsonl.{end}": (JSONL, "corrupt") for end in COMPRESS},
     **{f"empty.jsonl.{end}": (b"", "cut short") for end in COMPRESS},
+    **{
+        f"second.jsonl.{end}": (pack(JSONL) + b"?" + pack(JSONL)[1:], "corrupt")
+        for end, pack in COMPRESS.items()
+    },
+    "unfinished.arrow": (FILES["stream.arrow"][:-8], "cut short"),
     "flipped.jsonl.gz": (gzip.compress(JSONL, 0).replace(b"Bond", b"Band"), "corrupt"),
     "cut.parquet": (FILES["table.parquet"][:-20], "cut short"),
     "cut.arrow": (FILES["stream.arrow"][:-30], "cut short"),
@@ -259,6 +264,26 @@ def test_limits_hold_in_bounded_memory(tmp_path, name, start, filler, limit):
         assert tracemalloc.get_traced_memory()[1] < 6 * faults.MAX_RECORD_BYTES
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("end", COMPRESS)
+def test_members_longer_than_a_chunk(tmp_path, small_pieces, end):
+    content = COMPRESS[end](JSONL * 3) + COMPRESS[end](b"") + COMPRESS[end](JSONL) + bytes(4)
+    assert samples(write(tmp_path / f"a.jsonl.{end}", content)) == EXPECTED * 4
+
+
+def test_a_parquet_dictionary_is_not_expanded_all_at_once(tmp_path):
+    texts = pa.DictionaryArray.from_arrays([0] * 5000, ["a" * (40 << 20)])
+    pq.write_table(
+        pa.table({"text": texts}),
+        tmp_path / "a.parquet",
+        compression="zstd",
+        store_schema=False,
+        write_statistics=False,
+        dictionary_pagesize_limit=1 << 30,
+    )
+    with pytest.raises(AiosError, match="200 times its size"):
+        samples(tmp_path / "a.parquet")
 
 
 def test_a_huge_parquet_row_is_refused(tmp_path):

@@ -77,6 +77,12 @@ def test_format_reads_a_directory_of_other_names_in_place(tmp_path):
     assert not (tmp_path / "raw").exists()
 
 
+def test_data_may_have_a_name_like_that_of_a_companion(tmp_path):
+    fill(tmp_path, "license-plates.txt", "notice_1.txt", "LICENSE-MIT.txt", "README_de.txt", "a.py")
+    assert samples(tmp_path) == ["license-plates.txt", "notice_1.txt"]
+    assert samples(tmp_path / "*.py", format="text") == ["a.py"]
+
+
 def test_splits_by_name(location, capsys):
     fill(location, "train_1.txt", "train_2.txt", "test.txt", "latest.txt")
     assert len(samples(location)) == 4

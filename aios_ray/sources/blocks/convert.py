@@ -111,7 +111,7 @@ def _text_runs(part: Part, ascii_only: bool, tally: Tally) -> Iterator[bytes]:
     from aios_ray.sources.blocks import texts
 
     before, data = 0, b""
-    for before, data in lines.byte_batches(part):
+    for before, data in lines.byte_batches(part, lines.chunks_of(part)):
         found = texts.stripped(data, before)
         kept = texts.only_ascii(found) if ascii_only else found
         tally.samples += len(kept)

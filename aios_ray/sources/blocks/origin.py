@@ -8,14 +8,14 @@ from aios_ray.errors import AiosError
 from aios_ray.sources import formats, names
 from aios_ray.sources.blocks.convert import Tally, block_lines_of
 from aios_ray.sources.blocks.info import INFO, read_info
-from aios_ray.sources.files import LocalFile
 from aios_ray.sources.pieces import Part
 from aios_ray.sources.trees.local import LocalTree
+from aios_ray.storage import is_uri
 
 
 def locate(part: Part, place: int) -> str:
     """Such as `chat.jsonl, line 7`, for a place counted from the start of the part's file."""
-    origin = trace(part.name, part.identity, place) if isinstance(part.file, LocalFile) else None
+    origin = trace(part.name, part.identity, place)
     return origin or f"{part.name}, {part.unit} {place}"
 
 
@@ -25,7 +25,7 @@ def trace(name: str, identity: str, line: int) -> str | None:
     None for a file that is not one of our blocks, and once the block or the raw file has changed.
     """
     number = names.block_number(name)
-    if number is None:
+    if number is None or is_uri(name):
         return None
     with suppress(AiosError):
         tree = LocalTree(Path(name).parent.parent, keys=[INFO])

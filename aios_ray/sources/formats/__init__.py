@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from aios_ray.errors import AiosError
 from aios_ray.sources.faults import Fault
-from aios_ray.sources.formats import block_lines, delimited, documents, lines, records, streams
+from aios_ray.sources.formats import block_lines, delimited, documents, lines, records
 from aios_ray.sources.formats.records import Record, Written
 from aios_ray.sources.pieces import Part
 from aios_ray.sources.samples import Bad
@@ -26,20 +27,26 @@ def items(part: Part, number: type = Written) -> Items:
             from aios_ray.sources.formats import tables
 
             return tables.rows(part)
-        case "json" | "jsonl" if _is_document(part):
-            elements = enumerate(documents.elements(part.file), 1)
-            return ((place, _at(place, _element, text, number)) for place, text in elements)
-    return _json_lines(part, number)
+        case "block":
+            return _json_lines(part, lines.chunks_of(part), number)
+    return _json(part, number)
 
 
 @contextmanager
-def explained(part: Part) -> Iterator[None]:
-    """Turn a `Fault` into a message that names the file and the place in the whole file."""
+def explained(part: Part, trace: Callable[[str, str, int], str | None] | None = None) -> Iterator[None]:
+    """Turn a `Fault` into a message that names the file and the place in the whole file.
+
+    `trace` may know a better place, given the file's name, its identity and that place.
+    """
     try:
         yield
     except Fault as fault:
-        place = f", {fault.unit or part.unit} {_units_before(part) + fault.place}" if fault.place else ""
-        raise AiosError(f"{part.name}{place}: {fault.problem}") from fault
+        where = part.name
+        if fault.place:
+            place = _units_before(part) + fault.place
+            origin = trace(part.name, part.identity, place) if trace else None
+            where = origin or f"{part.name}, {fault.unit or part.unit} {place}"
+        raise AiosError(f"{where}: {fault.problem}") from fault
 
 
 def _units_before(part: Part) -> int:
@@ -50,20 +57,24 @@ def _units_before(part: Part) -> int:
     return lines.lines_before(part)
 
 
-def _is_document(part: Part) -> bool:
-    if part.continues or not documents.is_document(next(streams.chunks(part.file, 0, 1), b"")):
-        return False
+def _json(part: Part, number: type) -> Items:
+    chunks = lines.chunks_of(part)
+    head = next(chunks, b"")
+    chunks = chain([head], chunks)
+    if part.continues or not documents.is_document(head):
+        return _json_lines(part, chunks, number)
     if not part.is_whole:
         raise Fault("it is one JSON document, not JSON Lines. Set `format: json`, or name it .json.")
-    return True
+    elements = enumerate(documents.elements(chunks), 1)
+    return ((place, _at(place, _element, text, number)) for place, text in elements)
 
 
-def _json_lines(part: Part, number: type) -> Items:
+def _json_lines(part: Part, chunks: Iterator[bytes], number: type) -> Items:
     """The hot path. A line that is a well-formed record is parsed straight from its bytes."""
     strict = records.STRICT[number]
     parse: Callable[[str, type], Item] = block_lines.read if part.file.format == "block" else records.parse
     before, data = 0, b""
-    for before, data in lines.byte_batches(part):
+    for before, data in lines.byte_batches(part, chunks):
         for place, line in enumerate(() if data.isspace() else data.split(b"\n"), before + 1):
             try:
                 record = strict(line) if line.startswith(b"{") else None

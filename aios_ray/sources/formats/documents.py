@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aios_ray.sources.faults import MAX_RECORD_BYTES, Fault, too_deep, too_large
-from aios_ray.sources.files import File
-from aios_ray.sources.formats import lines, streams
+from aios_ray.sources.formats import lines
 
 HEAD_BYTES = 64 << 10
 
@@ -27,9 +26,9 @@ def is_document(head: bytes) -> bool:
     return bool(_OPENS_INDENTED.match(head) or (_OPENS_ARRAY.match(head) and not _ARRAY_A_LINE.match(head)))
 
 
-def elements(file: File) -> Iterator[str]:
+def elements(chunks: Iterator[bytes]) -> Iterator[str]:
     """The JSON text of each element of the top-level arrays, and of each other top-level value."""
-    text = _Text(lines.decode_stream(streams.chunks(file)))
+    text = _Text(lines.decode_stream(chunks))
     while text.peek():
         if not text.take("["):
             yield text.value()

@@ -17,15 +17,21 @@ def batches(part: Part, keep_ends: bool = False) -> Iterator[tuple[int, str]]:
 
     Lines end with LF, CRLF or CR, and nothing else. Unless `keep_ends`, each comes ending with LF.
     """
-    for before, data in byte_batches(part, keep_ends):
+    for before, data in byte_batches(part, chunks_of(part), keep_ends):
         text = decode(data, before)
         yield before, _MARKS.sub("", text) if "\ufeff" in text else text
 
 
-def byte_batches(part: Part, keep_ends: bool = False) -> Iterator[tuple[int, bytes]]:
+def chunks_of(part: Part) -> Iterator[bytes]:
+    """One byte early, to see whether a line begins right at the part's start."""
+    return streams.chunks(part.file, max(part.start - 1, 0), part.end)
+
+
+def byte_batches(part: Part, chunks: Iterator[bytes], keep_ends: bool = False) -> Iterator[tuple[int, bytes]]:
+    """Like `batches`, but not yet decoded. `chunks` are those of `chunks_of`."""
     before = 0
     try:
-        for data in _whole_lines(part):
+        for data in _whole_lines(part, chunks):
             if not keep_ends:
                 if b"\r" in data:
                     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -50,7 +56,8 @@ def texts(part: Part) -> Iterator[tuple[int, str | None]]:
 
 def lines_before(part: Part) -> int:
     """How many lines begin before the part. This reads them, so it is for error messages only."""
-    return sum(map(count, _whole_lines(Part(part.file, 0, part.start)))) if part.continues else 0
+    before = Part(part.file, 0, part.start)
+    return sum(map(count, _whole_lines(before, chunks_of(before)))) if part.continues else 0
 
 
 def count(data: bytes) -> int:
@@ -87,10 +94,10 @@ def _not_utf8(error: UnicodeDecodeError, lines_above: int) -> Fault:
     )
 
 
-def _whole_lines(part: Part) -> Iterator[bytes]:
+def _whole_lines(part: Part, chunks: Iterator[bytes]) -> Iterator[bytes]:
     pending: list[bytes] = []
     pending_size = 0
-    for chunk in streams.chunks(part.file) if part.is_whole else _own_bytes(part):
+    for chunk in chunks if part.is_whole else _own_bytes(part, chunks):
         # A CR at the very end may be half of a CRLF.
         cut = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
         if pending_size + (chunk.find(b"\n") if b"\n" in chunk else cut or len(chunk)) > MAX_RECORD_BYTES:
@@ -104,11 +111,11 @@ def _whole_lines(part: Part) -> Iterator[bytes]:
         yield b"".join(pending)
 
 
-def _own_bytes(part: Part) -> Iterator[bytes]:
+def _own_bytes(part: Part, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """From after the first LF at or past `start - 1`, through the first LF at or past `end - 1`."""
     position = max(part.start - 1, 0)
     begun = not part.continues
-    for chunk in streams.chunks(part.file, position, part.end):
+    for chunk in chunks:
         first = 0
         last = max(part.end - 1 - position, 0)
         position += len(chunk)

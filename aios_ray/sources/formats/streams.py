@@ -1,12 +1,22 @@
 """A file's bytes as a stream: decompressed, and refused if they are not what the name promises."""
 
+import bz2
+import gzip
 import io
+import lzma
 import re
+import sys
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from aios_ray.sources.faults import Fault, check_expansion
 from aios_ray.sources.files import File, LocalFile
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CHUNK_BYTES = 1 << 20
 _REQUEST_BYTES = 16 << 20
@@ -46,13 +56,11 @@ class Seekable(io.RawIOBase):
     def __init__(self, file: File) -> None:
         self._file = file
         self._position = 0
-        self._held_at, self._held = 0, b""
+        self._ahead, self._held_at, self._held = 0, 0, b""
 
-    def hold(self, start: int, end: int) -> None:
-        """Fetch a range in one request, so that the many small reads within it make none."""
-        end = min(end, start + 2 * _REQUEST_BYTES, self._file.size)
-        if 0 <= start < end:
-            self._held_at, self._held = start, self._file.read(start, end)
+    def read_ahead(self, size: int) -> None:
+        """Make the next request this large, so that the small reads that follow it need none."""
+        self._ahead = min(size, 2 * _REQUEST_BYTES)
 
     def readable(self) -> bool:
         return True
@@ -66,6 +74,9 @@ class Seekable(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         end = min(self._position + len(buffer), self._file.size)
+        if self._ahead and self._position < end:
+            stop = min(max(end, self._position + self._ahead), self._file.size)
+            self._ahead, self._held_at, self._held = 0, self._position, self._file.read(self._position, stop)
         if self._held_at <= self._position <= end <= self._held_at + len(self._held):
             data = self._held[self._position - self._held_at : end - self._held_at]
         else:
@@ -102,30 +113,46 @@ def _stored(file: File, position: int, end: int) -> Iterator[bytes]:
 
 
 def _decompressed(file: File) -> Iterator[bytes]:
-    import bz2
-    import gzip
-    import lzma
-    import sys
-    import zlib
-
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
     source = buffered(file)
     check_start(source.peek(), file.compression)
-    module: Any = {"gzip": gzip, "zstd": zstd, "bz2": bz2, "xz": lzma}[str(file.compression)]
     expanded = 0
     try:
         if not file.size:
             raise EOFError("it is empty")
-        with module.open(source) as stream:
-            while chunk := stream.read(CHUNK_BYTES):
-                expanded += len(chunk)
-                check_expansion(file.size, expanded)
-                yield chunk
+        for chunk in _gzip(source) if file.compression == "gzip" else _members(source, str(file.compression)):
+            expanded += len(chunk)
+            check_expansion(file.size, expanded)
+            yield chunk
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise Fault(
             f"it is cut short or corrupt as a {file.compression} archive ({error}). Get a new copy."
         ) from error
+
+
+def _gzip(source: io.BufferedReader) -> Iterator[bytes]:
+    with gzip.open(source) as stream:
+        yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
+
+
+def _members(source: io.BufferedReader, compression: str) -> Iterator[bytes]:
+    """Not `bz2.open` or `lzma.open`, which take a corrupt later member for the end of the file."""
+    new: Any = {"bz2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor, "zstd": zstd.ZstdDecompressor}[
+        compression
+    ]
+    chunk = bytearray()
+    data = b""
+    while data := data or source.read(_OVERHANG_BYTES):
+        if not (data := data.lstrip(b"\0")):  # Padding.
+            continue
+        member = new()
+        while not member.eof:
+            if member.needs_input and not (data := data or source.read(_OVERHANG_BYTES)):
+                raise EOFError("it ends too early")
+            chunk += member.decompress(data, CHUNK_BYTES - len(chunk))
+            data = b""
+            if len(chunk) == CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+        data = member.unused_data
+    if chunk:
+        yield bytes(chunk)

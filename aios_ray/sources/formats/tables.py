@@ -14,6 +14,8 @@ from aios_ray.sources.pieces import Part
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 256
+_USUAL_EXPANSION = 20
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def rows(part: Part) -> Iterator[tuple[int, Record]]:
@@ -33,46 +35,52 @@ def rows(part: Part) -> Iterator[tuple[int, Record]]:
 
 
 def rows_before(part: Part) -> int:
-    file = _open_parquet(streams.Seekable(part.file))
-    return sum(group.rows for group in _row_groups(file) if group.start < part.start)
+    groups = _row_groups(_open_parquet(streams.Seekable(part.file)), part.file.size)
+    return sum(group.rows for group in groups if group.start < part.start)
 
 
 class _RowGroup(NamedTuple):
     number: int
     rows: int
-    start: int
-    end: int
     expanded_bytes: int
+    start: int
+    size: int
 
 
 def _open_parquet(source: streams.Seekable) -> pq.ParquetFile:
     return pq.ParquetFile(source, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
 
 
-def _row_groups(file: pq.ParquetFile) -> Iterator[_RowGroup]:
-    start = 0
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        if group.num_rows and group.num_columns:
-            columns = [group.column(column) for column in range(group.num_columns)]
-            # Never backwards, so that pieces keep the rows in order however the file is laid out.
-            start = max(start, columns[0].dictionary_page_offset or columns[0].data_page_offset)
-            end = columns[-1].data_page_offset + columns[-1].total_compressed_size
-            yield _RowGroup(number, group.num_rows, start, end, group.total_byte_size)
+def _row_groups(file: pq.ParquetFile, file_size: int) -> Iterator[_RowGroup]:
+    """`start` and `size` are each group's share of the file.
+
+    The true offsets are in the columns' metadata, where pyarrow aborts the process if a byte is wrong.
+    """
+    groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    sizes = [max(group.total_byte_size, 1) for group in groups]
+    before, total = 0, sum(sizes)
+    for number, (group, size) in enumerate(zip(groups, sizes, strict=True)):
+        yield _RowGroup(number, group.num_rows, size, file_size * before // total, file_size * size // total)
+        before += size
 
 
 def _parquet(part: Part) -> Iterator[pa.RecordBatch]:
     source = streams.Seekable(part.file)
     file = _open_parquet(source)
-    own = [
-        group for group in _row_groups(file) if part.start <= min(group.start, part.file.size - 1) < part.end
-    ]
-    if own:
-        source.hold(own[0].start, own[-1].end)
+    own = [group for group in _row_groups(file, part.file.size) if part.start <= group.start < part.end]
+    source.read_ahead(sum(group.size for group in own) * 9 // 8)
     for group in own:
         check_expansion(part.file.size, group.expanded_bytes)
-        fitting = _BATCH_BYTES * group.rows // max(group.expanded_bytes, 1)
-        yield from file.iter_batches(min(max(fitting, 1), _BATCH_ROWS), [group.number], use_threads=False)
+        fitting = _BATCH_BYTES * group.rows // group.expanded_bytes
+        if group.expanded_bytes > _USUAL_EXPANSION * group.size:
+            # Through a dictionary, every row can be as large as the whole group claims to be.
+            fitting = MAX_RECORD_BYTES // group.expanded_bytes
+        rows = 0
+        for batch in file.iter_batches(min(max(fitting, 1), _BATCH_ROWS), [group.number], use_threads=False):
+            rows += len(batch)
+            yield batch
+        if rows != group.rows:
+            raise pa.ArrowInvalid(f"a row group gives {rows} of its {group.rows} rows")
 
 
 def _arrow(part: Part) -> Iterator[pa.RecordBatch]:
@@ -81,6 +89,9 @@ def _arrow(part: Part) -> Iterator[pa.RecordBatch]:
         batches = map(file.get_batch, range(file.num_record_batches))
     else:
         batches = pa.ipc.open_stream(streams.buffered(part.file))
+        # Arrow itself accepts a stream that stops after any batch, as a killed writer's does.
+        if part.file.read(part.file.size - len(_END_OF_STREAM), part.file.size) != _END_OF_STREAM:
+            raise pa.ArrowInvalid("it has no end marker")
     for batch in batches:
         batch.validate(full=True)  # Arrow trusts the offsets in the file, and would read past its buffers.
         yield batch
@@ -95,7 +106,7 @@ def _explained(part: Part) -> Iterator[None]:
         yield
     except UnicodeDecodeError as error:
         raise Fault("a text column holds bytes that are not UTF-8. Write the file again.") from error
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, MemoryError) as error:  # A wrong length asks for terabytes.
         streams.check_start(part.file.head(1024), "parquet")
         cause = str(error).strip().partition("\n")[0]
         raise Fault(

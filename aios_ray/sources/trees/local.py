@@ -32,10 +32,10 @@ class LocalTree(Tree):
         self.keys = sorted((key for key in found if not key.startswith(self._storage)), key=names.order)
 
     def url(self, key: str) -> str:
-        return str(self.root / key)
+        return os.path.join(self.uri, key.replace("/", os.sep))  # noqa: PTH118 (a Path per file is slow)
 
     def file(self, key: str, format: str, recall: Recall) -> File:
-        return local_file(self.root / key, format, names.compression_of(key), recall)
+        return local_file(self.url(key), format, names.compression_of(key), recall)
 
     def inside(self, path: Path) -> str | None:
         """The key of what `path` resolves to, or None if that lies outside."""
