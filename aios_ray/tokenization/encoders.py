@@ -10,7 +10,7 @@ from typing import NamedTuple
 import fastokens
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 _BATCH_CHARACTERS = 1 << 20
 
@@ -53,21 +53,32 @@ class ReferenceEncoder:
         self.json = tokenizer_json
         self.tokenizer = Tokenizer.from_str(tokenizer_json)
         self.tokenizer.post_processor = None  # It would only trim spaces off the offsets.
+        added = self.tokenizer.get_added_tokens_decoder()
+        self._swallowing = [number for number, token in added.items() if token.lstrip or token.rstrip]
 
     def encode(self, texts: Sequence[str], cuts: Sequence[Cuts]) -> Encoded:
         parts = []
         for batch in _batches(texts):
             encode = self.tokenizer.encode_batch if any(cuts[batch]) else self.tokenizer.encode_batch_fast
-            for encoding, own_cuts in zip(
-                encode(texts[batch], add_special_tokens=False), cuts[batch], strict=True
-            ):
-                offsets = np.array(encoding.offsets if own_cuts else [], np.int64).reshape(-1, 2)
+            encodings = encode(texts[batch], add_special_tokens=False)
+            for text, encoding, own_cuts in zip(texts[batch], encodings, cuts[batch], strict=True):
+                offsets = self._offsets(text, encoding) if own_cuts else np.empty((0, 2), np.int64)
                 ended = np.searchsorted(offsets[:, 1], own_cuts, "right")
                 begun = np.searchsorted(offsets[:, 0], own_cuts, "left")
                 parts.append(
                     Encoded(np.array(encoding.ids, np.uint32), np.array([len(encoding)]), ended, begun)
                 )
         return joined(parts)
+
+    def _offsets(self, text: str, encoding: Encoding) -> Positions:
+        """A header's token may swallow white space of the turn beside it, and is still no part of it."""
+        offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        for position in np.flatnonzero(np.isin(encoding.ids, self._swallowing)) if self._swallowing else ():
+            start, end = offsets[position]
+            if core := text[start:end].strip():
+                start = text.index(core, start)
+                offsets[position] = start, start + len(core)
+        return offsets
 
 
 class FastEncoder:
@@ -82,7 +93,10 @@ class FastEncoder:
     def serving(cls, reference: ReferenceEncoder) -> "FastEncoder | None":
         """None for a tokenizer of another kind."""
         tokenizer = reference.tokenizer
-        if '"ByteLevel"' not in _settings(tokenizer.pre_tokenizer) or _normalizers(tokenizer) - {"NFC"}:
+        splitting = _settings(tokenizer.pre_tokenizer)
+        if '"ByteLevel"' not in splitting or '"add_prefix_space":true' in splitting:
+            return None
+        if _normalizers(tokenizer) - {"NFC"}:
             return None
         try:
             return cls(reference)

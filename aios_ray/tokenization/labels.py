@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from aios_ray.job.data import TrainOn
 from aios_ray.sources.samples import Bad, Conversation, Message, Sample
+from aios_ray.tokenization.gaps import Located
 from aios_ray.tokenization.templates import Refusal, Template, reasoning_of
 from aios_ray.tokenization.tokenized import (
     NO_ASSISTANT_TURN,
@@ -15,7 +16,7 @@ from aios_ray.tokenization.tokenized import (
     Flag,
     SampleError,
 )
-from aios_ray.tokenization.turns import Located, TurnFinder
+from aios_ray.tokenization.turns import TurnFinder
 
 
 class Labelled(NamedTuple):
@@ -78,7 +79,7 @@ class Labeller:
         return Labelled(located.text, cuts, flags | _findings(located, messages, trained))
 
     def _cuts(self, located: Located, trained: set[int]) -> list[int]:
-        stretches = [(t.start, t.end, max(t.prompt_end, 0)) for t in located.turns if t.message in trained]
+        stretches = [(t.start, t.end, t.prompt_end) for t in located.turns if t.message in trained]
         if self._train_on == "all":
             skipped = [turn for turn in located.turns if turn.message not in trained]
             starts, ends = [0, *(t.end for t in skipped)], [*(t.start for t in skipped), len(located.text)]

@@ -9,9 +9,20 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from aios_ray.sources.samples import Message
-from aios_ray.tokenization.marks import CALL, Marked, render_marked, shared_end, shared_start
+from aios_ray.tokenization.marks import (
+    CALL,
+    CONTENT,
+    Marked,
+    render_marked,
+    shared_end,
+    shared_start,
+    stand_in,
+)
 from aios_ray.tokenization.style import Style
 from aios_ray.tokenization.templates import Template
+
+_ASKING = ("user", "system", "developer")
+_PLAIN_FIELDS = {"role", "content", "reasoning_content", "weight"}
 
 
 class Run(NamedTuple):
@@ -93,32 +104,41 @@ class _Edges:
             return "", False
         # With no header, the turn begins where a prompt that stopped before it would end.
         previous = self.marked.marks[run.first - 1].message
-        prompt = self._ending(previous, prompt=True, without_content=run.message)
-        if prompt is None:
-            return ("", False) if "tool_calls" not in self.stand_ins[run.message] else None
-        opening = frame[max(taken, len(shared_start(frame, prompt.removesuffix(self.style.prompt_tail)))) :]
-        return opening if opening.strip() else "", False
+        role, kind = self.stand_ins[previous]["role"], self.marked.marks[run.first].kind
+        if role == "assistant" and not frame[taken:].strip():  # The template joins two answers.
+            return frame[taken:], False
+        if (prompt := self._ending(previous, prompt=True, without_content=run.message)) is not None:
+            prompt = prompt.removesuffix(self.style.prompt_tail)
+            is_prompted = self.style.has_prompt and shared_start(prompt, frame) == prompt
+            may_lack_header = role not in _ASKING or (self.style.header and self.style.has_prompt)
+            if is_prompted or (kind != CONTENT and may_lack_header):
+                opening = frame[max(taken, len(shared_start(frame, prompt))) :]
+                return opening if opening.strip() else "", False
+        # This header is seen nowhere else, so all of the frame may be header. But a call begins inside it.
+        return None if kind == CALL else ("", False)
 
     def closing(self, run: Run) -> str | None:
         frame = self.marked.frames[run.last + 1]
         if run.message == len(self.stand_ins) - 1 and run.last == len(self.marked.marks) - 1:
             return self._without_epilogue(frame)
         closer, last_closer = self.style.closer, self.style.last_closer
-        if self.marked.marks[run.last].kind != CALL:
-            return max(shared_start(frame, closer), shared_start(frame, last_closer), key=len)
-        # The rest of the call comes first. It is whatever ends a conversation that ends with this call.
-        ending = self._ending(run.message, prompt=False, without_content=run.message)
+        closing = max(shared_start(frame, closer), shared_start(frame, last_closer), key=len)
+        in_call = self.marked.marks[run.last].kind == CALL
+        if not in_call and self.stand_ins[run.message].keys() <= _PLAIN_FIELDS:
+            return closing
+        # The rest of a call, or another field, comes first. It is what ends a conversation that ends here.
+        ending = self._ending(run.message, prompt=False, without_content=run.message if in_call else None)
         if ending is None:
             found = frame.find(closer) if closer.strip() else -1
             return frame[: found + len(closer)] if found >= 0 else None
         ending = self._without_epilogue(ending)
         midway = ending.removesuffix(last_closer) + closer
-        return max(shared_start(frame, ending), shared_start(frame, midway), key=len)
+        return max(shared_start(frame, ending), shared_start(frame, midway), closing, key=len)
 
     def _without_epilogue(self, ending: str) -> str:
         return ending.removesuffix(shared_end(ending, self.style.epilogue))
 
-    def _ending(self, last: int, prompt: bool, without_content: int) -> str | None:
+    def _ending(self, last: int, prompt: bool, without_content: int | None) -> str | None:
         """What follows the last mark when the conversation stops at message `last`."""
         first = last
         while first > 0 and self.stand_ins[first]["role"] not in ("assistant", "user"):
@@ -130,7 +150,7 @@ class _Edges:
         if first > 0:
             start = [message for message in self.stand_ins[:1] if message["role"] == "system"]
             if window[0]["role"] == "assistant":
-                start.append({"role": "user", "content": "Go on."})
+                start.append(stand_in({"role": "user"}, len(self.stand_ins)))
             window = start + window
         marked = render_marked(self.template, window, self.tools, prompt)
-        return marked.frames[-1] if marked else None
+        return marked.frames[-1] if marked and marked.marks and marked.marks[-1].message == last else None

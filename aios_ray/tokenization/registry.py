@@ -87,5 +87,7 @@ def _read(location: str) -> str:
         raise UsageError(f"The chat template is not readable. {error}") from error
     except UnicodeDecodeError as error:
         raise UsageError(f"The chat template {location} is not UTF-8. Save it as UTF-8.") from error
+    if not text.strip():
+        raise UsageError(f"The chat template {location} is empty. Write the template into it.")
     # Jinja reads both line ends alike, so they must give one key.
     return text.replace("\r\n", "\n")

@@ -5,6 +5,7 @@ So the bundle holds what transformers really runs, and is held to `apply_chat_te
 """
 
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -55,8 +56,13 @@ def _resolve(spec: TokenizerSpec) -> Bundle:
         raise UsageError(
             f"add_bos is set, but the tokenizer of {spec.name} has no BOS token. Remove add_bos."
         )
-    _check_agreement(spec, tokenizer, given, variables)
-    trained = tokenizer.chat_template = given and _as_trained(given, variables, spec)
+    agrees = _encodes_as_saved(tokenizer) and _renders_alike(tokenizer, given, tokenizer.special_tokens_map)
+    trained = tokenizer.chat_template = given and _as_trained(given, tokenizer.special_tokens_map, spec)
+    if not (agrees and (trained == given or _renders_alike(tokenizer, trained, variables))):
+        raise AiosError(
+            f"The tokenizer of {spec.name} does more than its tokenizer.json and chat template say, so "
+            "its rows cannot be made exactly. Set tokenizer.name_or_path to a plain version of it."
+        )
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -76,6 +82,19 @@ def _resolve(spec: TokenizerSpec) -> Bundle:
             end_marker_ids=_end_markers(tokenizer, Template(trained, variables)) if trained else [],
             promoted=promoted,
         ),
+    )
+
+
+def bundle_in_memory(tokenizer: Any) -> Bundle:
+    """As much of a bundle as labelling conversations needs, from a tokenizer that is already loaded."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    files = {"tokenizer.json": backend.to_str().encode()}
+    if template := _one_template(tokenizer.chat_template):
+        files["chat_template.jinja"] = template.encode()
+    return Bundle(
+        files, Facts(None, dict(tokenizer.special_tokens_map), None, tokenizer.eos_token_id, [], {})
     )
 
 
@@ -112,22 +131,37 @@ def _one_template(templates: str | dict[str, str] | None) -> str | None:
     if not {"default", "tool_use"} <= templates.keys():
         return templates.get("default")
     with_tools, default = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))
-    return "{% if tools is not none +%}" + with_tools + "{%+ else +%}" + default + "{%+ endif %}"
+    return "{% if tools is not none %}\n" + with_tools + "{%+ else %}\n" + default + "{%+ endif %}"
 
 
-def _as_trained(template: str, variables: dict[str, Any], spec: TokenizerSpec) -> str:
-    """The template with the job's settings written in, so that the model is later prompted as it learned."""
+def _as_trained(template: str, special_tokens: dict[str, Any], spec: TokenizerSpec) -> str:
+    """The template with the job's settings written in, so that the model is later prompted as it learned.
+
+    Jinja drops the line break after a tag, so a template that follows one still starts on a line of its own.
+    """
+    arguments = spec.settings.template_args
     if spec.settings.add_bos:
-        probe = Template(template, variables)
-        texts = []
-        for conversation in probes.CONVERSATIONS:
-            with suppress(Refusal):
-                texts.append(probe.render(conversation))
-        if not any(text.startswith(variables["bos_token"]) for text in texts):
-            template = "{{ bos_token }}" + template
-    for name, value in spec.settings.template_args.items():
-        template = f"{{% set {name} = {name} if {name} is defined else {value!r} +%}}{template}"
+        template = _with_bos(template, {**special_tokens, **arguments})
+    for name, value in sorted(arguments.items()):
+        # transformers always passes the special tokens and `documents`, so being defined is not enough.
+        unless_given = "" if name in special_tokens else f"{name} if {name} | default(none) is not none else "
+        template = f"{{% set {name} = {unless_given}{value!r} %}}\n{template}"
     return template
+
+
+def _with_bos(template: str, variables: dict[str, Any]) -> str:
+    probe, has_bos = Template(template, variables), set()
+    for conversation in probes.CONVERSATIONS:
+        with suppress(Refusal):
+            has_bos.add(probe.render(conversation).startswith(variables["bos_token"]))
+    if has_bos == {True}:
+        return template
+    if True not in has_bos:
+        return "{{ bos_token }}" + ("{# #}\n" if template[0].isspace() else "") + template
+    return (
+        "{% set conversation_text %}\n" + template.removesuffix("\n") + "{%+ endset %}"
+        "{{ bos_token if not conversation_text.startswith(bos_token) }}{{ conversation_text }}"
+    )
 
 
 def _adds_bos(tokenizer: Any) -> bool:
@@ -145,32 +179,29 @@ def _end_markers(tokenizer: Any, template: Template) -> list[int]:
     return list(dict.fromkeys(token for token in firsts if token is not None))
 
 
-def _check_agreement(
-    spec: TokenizerSpec, tokenizer: Any, text: str | None, variables: dict[str, Any]
-) -> None:
+def _encodes_as_saved(tokenizer: Any) -> bool:
     samples = [*probes.TEXTS, " a ".join(map(str, tokenizer.all_special_tokens))]
-    theirs = tokenizer(samples, add_special_tokens=False)["input_ids"]
     saved = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    agree = theirs == [encoding.ids for encoding in saved.encode_batch(samples, add_special_tokens=False)]
-    if text is not None:
-        started = datetime.now()
-        ours = Template(text, variables, started)
-        for conversation in probes.CONVERSATIONS:
-            with suppress(Refusal):
-                rendered = ours.render(conversation)
-                expected = tokenizer.apply_chat_template(
-                    ours.as_taken(conversation.messages),
-                    tools=conversation.tools,
-                    tokenize=False,
-                    **spec.settings.template_args,
-                )
-                # transformers reads the clock, which may have moved on.
-                agree &= rendered == expected or (
-                    "strftime_now" in text
-                    and Template(text, variables, datetime.now()).render(conversation) == expected
-                )
-    if not agree:
-        raise AiosError(
-            f"The tokenizer of {spec.name} does more than its tokenizer.json and chat template say, so "
-            "its rows cannot be made exactly. Set tokenizer.name_or_path to a plain version of it."
-        )
+    ours = [encoding.ids for encoding in saved.encode_batch(samples, add_special_tokens=False)]
+    return bool(ours == tokenizer(samples, add_special_tokens=False)["input_ids"])
+
+
+def _renders_alike(tokenizer: Any, text: str | None, variables: dict[str, Any]) -> bool:
+    """Whether `apply_chat_template`, with no further argument, gives what `text` gives here."""
+    if text is None:
+        return True
+    ours = Template(text, variables, datetime.now())
+    for conversation in probes.CONVERSATIONS:
+        with suppress(Refusal):
+            rendered = ours.render(conversation)
+            expected = tokenizer.apply_chat_template(
+                ours.as_taken(conversation.messages), tools=conversation.tools, tokenize=False
+            )
+            # transformers reads the clock, which has moved on.
+            if rendered != expected and not ("strftime_now" in text and _differ_in_time(rendered, expected)):
+                return False
+    return True
+
+
+def _differ_in_time(ours: str, theirs: str) -> bool:
+    return re.sub(r"\d+", "", ours) == re.sub(r"\d+", "", theirs)

@@ -1,6 +1,5 @@
 """Rendering a chat template: in Jinja2's sandbox as transformers does, and in minijinja for speed."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
@@ -8,19 +7,17 @@ from typing import Any, NoReturn
 
 import jinja2
 import minijinja
-from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
-from jinja2.utils import Namespace
 
 from aios_ray.errors import AiosError
 from aios_ray.sources.samples import Conversation, Message
 from aios_ray.tokenization.probes import CALLING
+from aios_ray.tokenization.sandbox import Sandbox, bounded_text, to_json
 
 TEMPLATE_DATE = datetime(2026, 1, 1)
 """What `strftime_now` sees. The real date would give other tokens every day."""
 
-MAX_OUTPUT_CHARACTERS = 100_000_000
-MAX_RANGE_STEPS = 10_000_000
-_MINIJINJA_FUEL = 50_000_000
+_MINIJINJA_FUEL = 200_000
+"""Instructions for one short conversation. Past them it goes to Jinja2, where the output is bounded."""
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
@@ -37,13 +34,18 @@ class Template:
         self._text = _GENERATION_TAG.sub(r"\1with\2", text)
         self._globals: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": date.strftime}
         self._globals |= {"documents": None, **variables}
-        self._sandbox = _Sandbox()
+        self.eos_token: str | None = variables.get("eos_token")
+        self._sandbox = Sandbox()
         try:
             self._reference = self._sandbox.from_string(self._text, self._globals)
         except jinja2.TemplateSyntaxError as error:
             raise AiosError(
                 f"The chat template is not valid Jinja, in line {error.lineno} ({error.message}). "
                 "Correct it, or choose another with tokenizer.chat_template."
+            ) from error
+        except (RecursionError, SyntaxError) as error:  # Python cannot compile what Jinja made of it.
+            raise AiosError(
+                "The chat template is nested too deeply. Flatten it, or set another tokenizer.chat_template."
             ) from error
         # Most templates take a call's arguments as an object, but some only as JSON text.
         self._arguments_as_text = False
@@ -71,32 +73,26 @@ class Template:
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
         """What `apply_chat_template` gives; with `prompt`, ending in the generation prompt."""
-        self._sandbox.range_steps = 0
-        chunks, size = [], 0
+        self._sandbox.steps = 0
         try:
-            for chunk in self._reference.generate(
-                messages=[
-                    _with_reasoning_aliases(message) for message in self.as_taken(conversation.messages)
-                ],
-                tools=conversation.tools,
-                add_generation_prompt=prompt,
-            ):
-                chunks.append(chunk)
-                size += len(chunk)
-                if size > MAX_OUTPUT_CHARACTERS:
-                    _runaway()
+            return bounded_text(
+                self._reference.generate(
+                    messages=list(map(_with_reasoning_aliases, self.as_taken(conversation.messages))),
+                    tools=conversation.tools,
+                    add_generation_prompt=prompt,
+                )
+            )
         except (Refusal, AiosError, MemoryError):
             raise
         except Exception as error:  # A template is a program, and can fail in any way on an odd sample.
             raise Refusal(f"{type(error).__name__}: {error}") from error
-        return "".join(chunks)
 
     def fast_renderer(self) -> Callable[[list[Message]], str | None] | None:
         """minijinja on this template, if it compiles there. It gives None where it fails."""
         try:
             engine = minijinja.Environment(
                 templates={"chat": self._text},
-                filters={"tojson": _to_json},
+                filters={"tojson": to_json},
                 tests={"iterable": lambda value: isinstance(value, Iterable)},  # Here `none` would be.
                 globals={**self._globals, "tools": None, "add_generation_prompt": False},
                 trim_blocks=True,
@@ -109,7 +105,7 @@ class Template:
 
         def render(messages: list[Message]) -> str | None:
             try:
-                return engine.render_template("chat", messages=messages)
+                return engine.render_template("chat", messages=list(map(_with_reasoning_aliases, messages)))
             except (minijinja.TemplateError, Refusal, TypeError):
                 return None
 
@@ -128,72 +124,8 @@ def _with_reasoning_aliases(message: Message) -> Message:
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    return {**call, "function": {**call["function"], "arguments": _to_json(call["function"]["arguments"])}}
+    return {**call, "function": {**call["function"], "arguments": to_json(call["function"]["arguments"])}}
 
 
 def _refuse(reason: object) -> NoReturn:
     raise Refusal(str(reason))
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _runaway() -> NoReturn:
-    raise AiosError(
-        f"The chat template writes over {MAX_OUTPUT_CHARACTERS:,} characters, or counts over "
-        f"{MAX_RANGE_STEPS:,} steps, for one sample. Correct it, or set another tokenizer.chat_template."
-    )
-
-
-class _BoundedNamespace(Namespace):
-    """A namespace is the only place where a loop can keep a value that grows."""
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name.startswith("_"):
-            _refuse(f"a namespace cannot hold {name}")
-        if isinstance(value, str | list) and len(value) > MAX_OUTPUT_CHARACTERS:
-            _runaway()
-        super().__setitem__(name, value)
-
-
-def _namespace(*sources: Any, **values: Any) -> Namespace:
-    namespace = _BoundedNamespace()
-    for name, value in dict(*sources, **values).items():
-        namespace[name] = value
-    return namespace
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-
-    def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        self.range_steps = 0
-        self.filters["tojson"] = _to_json
-        self.globals.update(range=self._range, namespace=_namespace)
-
-    def _range(self, *arguments: int) -> range:
-        steps = safe_range(*arguments)
-        self.range_steps += len(steps)
-        if self.range_steps > MAX_RANGE_STEPS:
-            _runaway()
-        return steps
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        if operator == "**":
-            size = abs(right) * 1000
-        else:
-            sizes = [len(side) if isinstance(side, str | list | tuple) else side for side in (left, right)]
-            size = 0 if sizes == [left, right] else sizes[0] * sizes[1]
-        if size > MAX_OUTPUT_CHARACTERS:
-            _runaway()
-        return super().call_binop(context, operator, left, right)
