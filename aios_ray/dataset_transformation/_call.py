@@ -1,0 +1,101 @@
+"""One call of open-instruct's, as a job to prepare and a table to make of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from aios_ray import console
+from aios_ray.cache import keys
+from aios_ray.cache.request import Request, request_of
+from aios_ray.cluster.session import Session
+from aios_ray.dataset_transformation._errors import WrongCall
+from aios_ray.dataset_transformation._mixer import Entry
+from aios_ray.dataset_transformation._store import TABLE_FORMAT, Description, StoredTable
+from aios_ray.dataset_transformation._table import Table
+from aios_ray.dataset_transformation._transforms import Transforms
+from aios_ray.errors import AiosError
+from aios_ray.job import DataSettings, Job, ModelSettings, TokenizerSettings
+from aios_ray.pipeline.prepare import prepare
+from aios_ray.sources import read_records
+from aios_ray.storage import Storage
+from aios_ray.tokenization.tokenized import NO_ASSISTANT_TURN
+
+_LONGEST_ROW = 1 << 24
+_MAX_BAD_FRACTION = DataSettings.model_fields["max_bad_fraction"].default
+_PEEKED_RECORDS = 100
+
+
+@dataclass(frozen=True)
+class Call:
+    entries: Sequence[Entry]
+    transforms: Transforms
+    target_columns: Sequence[str] | None
+    seed: int
+
+    def job(self, storage: Storage, tokenizer: TokenizerSettings, trusted: bool, is_private: bool) -> Job:
+        """It takes all of every source. A cluster's workers cannot see a storage that `is_private`."""
+        sources = [entry.source(self.transforms) for entry in self.entries]
+        data = DataSettings(
+            sources=tuple({repr(source): source for source in sources}.values()),
+            auto_preprocess=False,
+            max_seq_length=min(max(self.transforms.max_seq_length or _LONGEST_ROW, 2), _LONGEST_ROW),
+            train_on=self.transforms.train_on,
+            max_bad_fraction=1,
+            executor="direct" if is_private and not Session().embedded else "auto",
+        )
+        model = ModelSettings(name_or_path=tokenizer.name_or_path or "", trust_remote_code=trusted)
+        return Job(storage=storage.uri, model=model, tokenizer=tokenizer, data=data)
+
+    def table(self, job: Job) -> tuple[StoredTable, Description]:
+        request = request_of(job)
+        config_hash = keys.digest(
+            [TABLE_FORMAT, request.key, self.entries, self.transforms, self.target_columns, self.seed]
+        )
+        table = StoredTable(request.storage, config_hash)
+        description = table.find() or table.make_once(lambda path: self._write(job, request, path))
+        for entry, statistics in zip(self.entries, description["per_dataset_stats"], strict=True):
+            entry.warn_of_a_small_count(statistics["original_dataset_size"])
+        console.note(f"The dataset is in {request.storage.uri}, with dataset_config_hash {config_hash}.")
+        return table, description
+
+    def _write(self, job: Job, request: Request, path: Path) -> Description:
+        self._check_columns(request)
+        with Session(job.data.executor) as session:
+            dataset = prepare(job, session).dataset
+        if dataset.key != request.key:
+            raise AiosError("The data changed while it was being read. Call again once it is complete.")
+        for source in dataset.statistics()["sources"]:
+            _check_bad_samples(source)
+        sources = {entry: job.data.sources.index(entry.source(self.transforms)) for entry in self.entries}
+        table = Table(request, dataset, self.transforms, self.target_columns)
+        return {
+            "per_dataset_stats": table.write(path, [(e, sources[e]) for e in self.entries], self.seed),
+            "dataset_order": [entry.name for entry in self.entries],
+            "chat_template": dataset.statistics()["chat_template"],
+            "dataset_key": dataset.key,
+        }
+
+    def _check_columns(self, request: Request) -> None:
+        key = self.transforms.messages_key
+        for source in request.sources:
+            records = islice(read_records(source.pieces[0]), _PEEKED_RECORDS)
+            columns = dict.fromkeys(name for record in records for name in record or ())
+            if columns and key not in columns:
+                raise WrongCall(
+                    f"{source.settings.path} has no column {key!r}, only {str(list(columns))[1:-1]:.300}. "
+                    "Set TokenizerConfig's sft_messages_key to the column that holds the conversation."
+                )
+
+
+def _check_bad_samples(source: dict[str, Any]) -> None:
+    """open-instruct filters out any number of samples that have no answer, so those do not count."""
+    bad = source["bad"] - source["dropped"].get(NO_ASSISTANT_TURN, 0)
+    if bad > _MAX_BAD_FRACTION * source["samples"]:
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in source["dropped"].items())
+        first = source["bad_samples"][0]
+        raise AiosError(
+            f"{source['name']} has {console.count(bad, 'bad sample')} among {source['samples']:,}, more than "
+            f"{_MAX_BAD_FRACTION:.0%} ({reasons}). The first is {first['place']}. Correct or remove them."
+        )

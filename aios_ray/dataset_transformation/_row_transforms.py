@@ -1,0 +1,100 @@
+"""The transforms as functions of one row, for scripts that call them. They label as the pipeline does."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from aios_ray.cache.selection import trained_mask
+from aios_ray.dataset_transformation._columns import (
+    DEFAULT_SFT_MESSAGES_KEY,
+    INPUT_IDS_KEY,
+    INPUT_IDS_PROMPT_KEY,
+    LABELS_KEY,
+    MASKED_TOKEN_VALUE,
+    Record,
+)
+from aios_ray.dataset_transformation._errors import WrongCall
+from aios_ray.dataset_transformation._prompts import Prompter
+from aios_ray.dataset_transformation._transforms import Row, Transforms, is_within, values_of
+from aios_ray.sources.samples import Conversation
+from aios_ray.sources.shapes import Shapes
+from aios_ray.tokenization.bundle import Bundle
+from aios_ray.tokenization.engine import Engine
+from aios_ray.tokenization.resolve import bundle_in_memory
+from aios_ray.tokenization.tokenized import NO_ASSISTANT_TURN, NOTHING_TO_TRAIN
+
+
+def sft_tulu_tokenize_and_truncate_v1(row: Record, tokenizer: Any, max_seq_length: int | None) -> Record:
+    return _tokenized(
+        row, tokenizer, Transforms("assistant", DEFAULT_SFT_MESSAGES_KEY, False, max_seq_length)
+    )
+
+
+def sft_tulu_tokenize_without_truncation_v1(row: Record, tokenizer: Any) -> Record:
+    return sft_tulu_tokenize_and_truncate_v1(row, tokenizer, None)
+
+
+def last_turn_tulu_tokenize_and_truncate_v1(
+    row: Record, tokenizer: Any, max_seq_length: int | None
+) -> Record:
+    transforms = Transforms("last_assistant", DEFAULT_SFT_MESSAGES_KEY, False, max_seq_length)
+    return _tokenized(row, tokenizer, transforms)
+
+
+def sft_tokenize_v1(row: Record, tokenizer: Any, sft_messages_key: str = DEFAULT_SFT_MESSAGES_KEY) -> Record:
+    return _tokenized(row, tokenizer, Transforms("all", sft_messages_key, has_prompt=True))
+
+
+def sft_tokenize_mask_out_prompt_v1(
+    row: Record, tokenizer: Any, sft_messages_key: str = DEFAULT_SFT_MESSAGES_KEY
+) -> Record:
+    return _tokenized(row, tokenizer, Transforms("last_assistant", sft_messages_key, has_prompt=True))
+
+
+def sft_tulu_filter_v1(row: Record, tokenizer: Any) -> bool:
+    return any(label != MASKED_TOKEN_VALUE for label in row[LABELS_KEY])
+
+
+def sft_filter_v1(
+    row: Record,
+    tokenizer: Any,
+    max_prompt_token_length: int | None = None,
+    max_token_length: int | None = None,
+    need_contain_labels: bool = True,
+) -> bool:
+    return (
+        (max_prompt_token_length is None or is_within(row[INPUT_IDS_PROMPT_KEY], max_prompt_token_length))
+        and is_within(row[INPUT_IDS_KEY], max_token_length)
+        and (not need_contain_labels or sft_tulu_filter_v1(row, tokenizer))
+    )
+
+
+def _tokenized(row: Record, tokenizer: Any, transforms: Transforms) -> Record:
+    sample = Shapes(transforms.read_columns).sample(dict(row))
+    loaded = _loaded(tokenizer, f"{len(tokenizer)} {tokenizer.chat_template} {tokenizer.special_tokens_map}")
+    result = loaded.engine(transforms.train_on).tokenize([sample])
+    for bad in result.dropped.values():
+        if bad.reason not in (NO_ASSISTANT_TURN, NOTHING_TO_TRAIN):
+            raise WrongCall(
+                f"The row cannot be tokenized: {bad.reason} ({bad.detail}). Correct or remove it."
+            )
+    ids, trained = result.tokens, trained_mask(result)
+    prompt = loaded.prompter.prompts([sample])[0] if transforms.has_prompt else None
+    made = transforms.applied(Row(ids, trained, prompt))
+    if result.dropped and isinstance(sample, Conversation):  # It keeps its tokens, and a filter removes it.
+        ids = loaded.prompter.tokens(sample)[: transforms.max_seq_length]
+        made = Row(ids, np.zeros(len(ids), bool), prompt)
+    row.update({column: values_of(made, column).tolist() for column in transforms.columns})
+    return row
+
+
+class _Loaded:
+    def __init__(self, bundle: Bundle) -> None:
+        self.prompter = Prompter(bundle)
+        self.engine = lru_cache(None)(lambda train_on: Engine(bundle, train_on, fast=False))
+
+
+@lru_cache(maxsize=2)
+def _loaded(tokenizer: Any, _state: str) -> _Loaded:
+    return _Loaded(bundle_in_memory(tokenizer))

@@ -1,0 +1,170 @@
+"""From a prepared dataset's shards to one Arrow file with open-instruct's rows, order and columns."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, repeat
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from aios_ray.cache.bundles import ensure_bundle
+from aios_ray.cache.dataset import Dataset
+from aios_ray.cache.request import Request
+from aios_ray.cache.selection import trained_mask
+from aios_ray.dataset_transformation import _columns
+from aios_ray.dataset_transformation._columns import DATASET_ORIGIN_KEY, INDEX_KEY, TOKEN_TYPES, Record
+from aios_ray.dataset_transformation._errors import WrongCall
+from aios_ray.dataset_transformation._mixer import Entry
+from aios_ray.dataset_transformation._prompts import Prompter
+from aios_ray.dataset_transformation._transforms import Row, Transforms, values_of
+from aios_ray.sources import PieceReader, read_records
+
+_BATCH_ROWS = 1000
+
+Item = TypeVar("Item")
+Numbers = NDArray[np.int64]
+
+
+@dataclass
+class Table:
+    request: Request
+    dataset: Dataset
+    transforms: Transforms
+    target_columns: Sequence[str] | None
+
+    def write(self, path: Path, entries: Sequence[tuple[Entry, int]], seed: int) -> list[dict[str, Any]]:
+        """`entries` come with the position of their source. Returns the statistics of each.
+
+        Memory holds a shard, a batch, and a few numbers for each row.
+        """
+        statistics, written = [], 0
+        unordered = path.with_suffix(".unordered")
+        with pa.ipc.new_stream(str(path), self._schema.append(pa.field(INDEX_KEY, pa.int64()))) as writer:
+            for entry, source in entries:
+                samples = self.dataset.statistics()["sources"][source]["samples"]
+                taken = entry.taken(samples, seed)
+                times = np.bincount(taken, minlength=samples)
+                kept, tokens, trained = self._write_unordered(unordered, entry.name, source, times)
+                order = np.searchsorted(kept, taken[np.isin(taken, kept)])
+                if not len(order):
+                    raise WrongCall(
+                        f"No row of {entry.name} is left: its amount takes {len(taken):,} of {samples:,} "
+                        "samples, and none passes the transforms. Raise the amount or the length limits."
+                    )
+                for batch in _reordered(unordered, order):
+                    writer.write(batch.append_column(INDEX_KEY, pa.array(written + np.arange(len(batch)))))
+                    written += len(batch)
+                statistics.append(entry.statistics(samples, len(taken), len(order), tokens, trained))
+        return statistics
+
+    @cached_property
+    def _schema(self) -> pa.Schema:
+        made = {name: TOKEN_TYPES[name] for name in self.transforms.columns}
+        return pa.schema({**self._original_types, DATASET_ORIGIN_KEY: pa.string(), **made})
+
+    @cached_property
+    def _original_types(self) -> dict[str, pa.DataType]:
+        """Of the sources' own columns that stay."""
+        made = {*self.transforms.columns, DATASET_ORIGIN_KEY, INDEX_KEY}
+        wanted = None if self.target_columns is None else set(self.target_columns)
+        # As in open-instruct, a transform that does not render the tools keeps their column.
+        if not self.transforms.has_prompt:
+            made.add("tools")
+        elif wanted is not None:
+            wanted.add("tools")
+        if wanted is not None and wanted <= made:
+            return {}
+        records = (
+            {
+                name: value
+                for name, value in record.items()
+                if name not in made and (wanted is None or name in wanted)
+            }
+            for source in range(len(self.request.sources))
+            for record in self._records(source)
+        )
+        return _columns.column_types(_batched(records))
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(ensure_bundle(self.request.storage, self.request.tokenizer))
+
+    def _records(self, source: int) -> Iterator[Record]:
+        for piece in self.request.sources[source].pieces:
+            yield from (record or {} for record in read_records(piece))
+
+    def _stored_rows(self, source: int) -> Iterator[Row]:
+        """One for each sample. It is empty if the sample gave no row."""
+        for position in range(len(self.dataset.manifest.sources[source].shards)):
+            shard = self.dataset.shard(source, position).samples
+            trained, ends = trained_mask(shard), np.cumsum(shard.lengths).tolist()
+            for start, end in zip([0, *ends], ends, strict=False):
+                yield Row(shard.tokens[start:end], trained[start:end])
+
+    def _kept_rows(self, source: int, times: Numbers) -> Iterator[tuple[int, Row, Record]]:
+        listed, has_prompt = self.request.sources[source], self.transforms.has_prompt
+        read = (sample for piece in listed.pieces for *_, sample in PieceReader(piece, listed.recipe.reader))
+        all_samples = zip(
+            range(len(times)),
+            self._stored_rows(source),
+            self._records(source) if self._original_types else repeat({}),
+            read if has_prompt else repeat(None),
+            strict=False,
+        )
+        # Copies, so that a batch of a sparse choice does not keep many shards alive.
+        chosen = (
+            (position, Row(row.ids.copy(), row.trained.copy()), record, sample)
+            for position, row, record, sample in all_samples
+            if times[position] and len(row.ids)
+        )
+        for batch in _batched(chosen):
+            prompts = self._prompter.prompts([item[3] for item in batch]) if has_prompt else repeat(None)
+            for (position, stored, record, _), prompt in zip(batch, prompts, strict=False):
+                row = self.transforms.applied(Row(stored.ids, stored.trained, prompt))
+                if self.transforms.keeps(row):
+                    yield position, row, record
+
+    def _write_unordered(
+        self, path: Path, origin: str, source: int, times: Numbers
+    ) -> tuple[Numbers, int, int]:
+        """Write each kept sample once. Returns their positions, and their tokens and labels with repeats."""
+        kept: list[int] = []
+        tokens = trained = 0
+        with pa.ipc.new_file(str(path), self._schema) as writer:
+            for batch in _batched(self._kept_rows(source, times)):
+                positions, rows, records = zip(*batch, strict=True)
+                kept += positions
+                tokens += int(times[list(positions)] @ [len(row.ids) for row in rows])
+                trained += int(times[list(positions)] @ [np.count_nonzero(row.trained) for row in rows])
+                columns = [_columns.column_of(records, *column) for column in self._original_types.items()]
+                columns.append(pa.repeat(origin, len(rows)))
+                columns += [_token_column(rows, name) for name in self.transforms.columns]
+                writer.write(pa.record_batch(columns, self._schema))
+        return np.array(kept, np.int64), tokens, trained
+
+
+def _token_column(rows: Sequence[Row], name: str) -> pa.Array:
+    values = [values_of(row, name) for row in rows]
+    offsets = np.cumsum([0, *map(len, values)])
+    return pa.ListArray.from_arrays(offsets, pa.array(np.concatenate(values), TOKEN_TYPES[name].value_type))
+
+
+def _reordered(path: Path, order: Numbers) -> Iterator[pa.RecordBatch]:
+    """`Table.take` would first join all batches in memory, so this takes from each by itself."""
+    with pa.memory_map(str(path)) as file:
+        reader = pa.ipc.open_file(file)
+        batches = [reader.get_batch(number) for number in range(reader.num_record_batches)]
+        for start in range(0, len(order), _BATCH_ROWS):
+            owners, rows = np.divmod(order[start : start + _BATCH_ROWS], _BATCH_ROWS)
+            grouped = pa.concat_batches([batches[n].take(rows[owners == n]) for n in np.unique(owners)])
+            yield grouped.take(np.argsort(np.argsort(owners, kind="stable")))
+
+
+def _batched(items: Iterable[Item]) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, _BATCH_ROWS)):
+        yield batch
