@@ -23,7 +23,7 @@ from aios_ray.sources.memory import remembering
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import Storage, open_storage
 from aios_ray.tokenization.registry import chosen_template
-from aios_ray.tokenization.spec import _FILES as TOKENIZER_FILES
+from aios_ray.tokenization.spec import TOKENIZER_FILES
 
 _FORMAT_SUFFIXES = {"text": "txt"}
 _PARALLEL_FILES = 8
@@ -49,10 +49,10 @@ def relocate(job: Job, site: Site, may_upload: bool = True) -> tuple[dict[str, A
     """The job's settings as the cluster needs them, and what must be uploaded for that. Writes nothing."""
     settings = job.model_dump(mode="json", exclude_unset=True, exclude={"cluster", "storage"})
     uploads: dict[str, Upload] = {}
+    _refuse_credentials(site.storage or "")
 
     def is_local(location: str) -> bool:
-        if re.match(r"\w+://[^/]*@", location):
-            raise UsageError("A URI in the job holds credentials, which would enter a manifest. Remove them.")
+        _refuse_credentials(location)
         local = may_upload and not site.sees(location)
         if local and (reason := site.out_of_reach()):
             raise UsageError(f"{location} must be uploaded, but {reason}.")
@@ -101,6 +101,11 @@ def send(upload: Upload, location: str) -> None:
                 progress.advance(done.result())
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _refuse_credentials(location: str) -> None:
+    if re.match(r"\w+://[^/]*@", location):
+        raise UsageError("A URI in the job holds credentials, which would enter a manifest. Remove them.")
 
 
 def _put(storage: Storage, key: str, file: File) -> int:

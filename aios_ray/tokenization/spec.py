@@ -12,7 +12,7 @@ from aios_ray.tokenization.registry import chosen_template
 
 BUNDLE_FORMAT = 1
 
-_FILES = (
+TOKENIZER_FILES = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
@@ -47,7 +47,7 @@ def find_tokenizer(
     name: str, revision: str, settings: TokenizerSettings, trust_remote_code: bool = False
 ) -> TokenizerSpec:
     template, template_source = chosen_template(settings.chat_template, name)
-    patterns = (*_FILES, "*.py") if trust_remote_code else _FILES
+    patterns = (*TOKENIZER_FILES, "*.py") if trust_remote_code else TOKENIZER_FILES
     folder = pretrained.fetch(name, revision, (*patterns, "config.json")).folder
     paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     files = {
