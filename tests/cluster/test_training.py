@@ -1,0 +1,143 @@
+"""Ray's part in training: placing workers, and bringing them back."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests import servers
+from tests.cluster.training_jobs import SlowJob
+from tests.support import ROOT, aios, need
+from tests.training.reference import curve
+
+PREEMPT_A_NODE = """
+import time, ray
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+address = ray.init().address_info["gcs_address"]
+node = next(node["NodeID"] for node in ray.nodes() if node["Resources"].get("CPU"))
+deadline = int(time.time() + 600) * 1000
+ray._raylet.GcsClient(address).drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "test", deadline)
+"""
+
+
+def test_more_workers_than_the_cluster_can_place(ray_cluster, s3, tmp_path):
+    path = SlowJob(tmp_path, s3).path
+    done = aios(
+        "train", path, "train.workers=3", "train.global_batch_sequences=3", env=ray_cluster.env, status=1
+    )
+    assert "can never place 3 workers of 1 CPU each: it has room for 2" in done.stderr
+    done = aios("train", path, "train.device=cuda", env=ray_cluster.env, status=1)
+    assert "can never place 2 workers of 1 GPU each: it has room for 0" in done.stderr
+    done = aios(
+        "train", path, "train.device=cuda", "train.gpu_memory_gb=0.0001", env=ray_cluster.env, status=2
+    )
+    assert "Under ddp, its weights, gradients and optimizer state take" in done.stderr
+
+
+def test_a_storage_that_the_workers_do_not_see_is_not_retried(ray_cluster, tmp_path):
+    with servers.minio(tmp_path) as other:
+        path = SlowJob(tmp_path, f"s3://{other.bucket}/elsewhere").path
+        done = aios("train", path, env={**ray_cluster.env, **other.env}, status=1)
+    assert "does not see this run in s3://aios-tests/elsewhere" in done.stderr
+    assert "Restarting" not in done.stderr
+
+
+def test_sigterm_before_the_first_step_stops_at_once(ray_cluster, s3, tmp_path):
+    job = SlowJob(tmp_path, s3)
+    with job.training(env=ray_cluster.env) as driver:
+        servers.wait_until(lambda: job.attempts() or driver.poll() is not None, "the attempt")
+        time.sleep(2)
+        driver.terminate()
+        assert driver.wait(60) == 143
+    assert "No step is saved" in job.said()
+
+
+@pytest.mark.timeout(1200)
+def test_a_run_survives_one_thing_after_another(ray_cluster, s3, tmp_path):
+    job = SlowJob(tmp_path, s3)
+    with job.training(env=ray_cluster.env) as driver:
+        job.wait_for_checkpoint(driver, 1)
+        assert "already being trained" in aios("train", job.path, env=ray_cluster.env, status=1).stderr
+
+        # The restart after the killed worker finds a damaged shard, and no node has a copy.
+        (shard,) = (
+            entry.key for entry in job.run.storage.entries("shards") if entry.key.endswith(".parquet")
+        )
+        job.run.storage.put(shard, job.run.storage.get(shard)[::-1])
+        processes = psutil.Process(ray_cluster.nodes[0].pid).children(recursive=True)
+        for node in ray_cluster.nodes:
+            for copy in Path(psutil.Process(node.pid).environ()["AIOS_SCRATCH"]).glob("shards"):
+                shutil.rmtree(copy)
+        next(process for process in processes if "RayTrainWorker" in " ".join(process.cmdline())).kill()
+        job.wait_for_checkpoint(driver, 3)
+        assert "Restarting from the last checkpoint" in job.said()
+        assert "Rebuilding it" in job.said()
+        driver.kill()
+
+    with job.training("train.strategy=fsdp", env=ray_cluster.env) as driver:
+        job.wait_for_checkpoint(driver, 4)
+        subprocess.run(
+            [sys.executable, "-c", PREEMPT_A_NODE], env={**os.environ, **ray_cluster.env}, check=True
+        )
+        servers.wait_until(lambda: "told to leave" in job.said(), "the workers to save")
+        job.brake.unlink()
+        assert driver.wait(300) == 0
+        assert "only 1 of 2 workers can be had" in job.said()
+
+    *_, preempted, last = job.attempts()
+    assert last.resumed_from == preempted.last_step
+    assert curve(job.run, "workers")[-1] == 1
+    job.assert_learned_as_if_undisturbed()
+
+
+def test_ctrl_c_saves_and_an_embedded_ray_leaves_nothing(isolated, tmp_path):
+    job = SlowJob(tmp_path, str(tmp_path / "storage"))
+    with job.training("train.checkpoint_every_steps=1000") as driver:
+        servers.wait_until(lambda: "loss" in job.said() or driver.poll() is not None, "a step", 300)
+        started = psutil.Process(driver.pid).children(recursive=True)
+        sockets = [
+            found for process in started for found in process.net_connections() if found.status == "LISTEN"
+        ]
+        assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets} == {"127.0.0.1"}
+        os.killpg(driver.pid, signal.SIGINT)
+        assert driver.wait(120) == 130
+        assert [process for process in started if process.is_running() and process.status() != "zombie"] == []
+    assert job.saved() == curve(job.run, "step")[-1]
+    assert f"Step {job.saved()} of 240 is saved" in job.said()
+    assert Path(job.run.url("report.html")).exists()
+
+
+def test_under_torchrun_sigterm_saves_and_no_ray_is_needed(isolated, tmp_path):
+    job, no_ray = SlowJob(tmp_path, str(tmp_path / "storage")), tmp_path / "no_ray"
+    no_ray.mkdir()
+    (no_ray / "ray.py").write_text("raise ImportError('there is no Ray here')")
+    torchrun = [Path(sys.executable).with_name("torchrun"), f"--master-port={servers.free_port()}"]
+    env = {"PYTHONPATH": str(no_ray), "OMP_NUM_THREADS": "1"}
+    rarely = "train.checkpoint_every_steps=1000"
+    with job.training(rarely, launcher=[*torchrun, "--nproc-per-node=2"], env=env) as driver:
+        servers.wait_until(lambda: "loss" in job.said() or driver.poll() is not None, "a step", 300)
+        driver.terminate()
+        assert driver.wait(120) != 0
+    assert f"Step {job.saved()} of 240 is saved" in job.said()
+    job.brake.unlink()
+    with job.training(
+        rarely, "train.workers=1", launcher=[*torchrun, "--nproc-per-node=1"], env=env
+    ) as driver:
+        assert driver.wait(300) == 0
+    job.assert_learned_as_if_undisturbed()
+    assert "was finished already" in aios("train", job.path, env=env).stdout
+
+
+@pytest.mark.timeout(900)
+def test_two_real_nodes_lose_one(isolated, tmp_path):
+    own = ["unshare", "--net", "--mount"]
+    need(subprocess.run([*own, "true"]).returncode == 0, "this test must make network namespaces")
+    command = [*own, sys.executable, "-m", "tests.cluster.two_namespaces", tmp_path]
+    with servers.running(command, tmp_path / "scene.log", {"PYTHONPATH": str(ROOT)}) as scene:
+        assert scene.wait() == 0, (tmp_path / "scene.log").read_text()
