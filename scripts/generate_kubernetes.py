@@ -55,7 +55,7 @@ def generated() -> Iterator[tuple[Path, str]]:
         job["metadata"]["name"] = f"tutor-{command}"
         job["metadata"]["annotations"] |= {"aios-ray/run": "tutor", "aios-ray/command": command}
         job["metadata"]["annotations"].pop("aios-ray/storage", None)
-        job["spec"]["entrypoint"] = entrypoint
+        job["spec"]["entrypoint"] = f"exec {entrypoint}"
         yield ROOT / "k8s" / "examples" / f"{command}.yaml", _HEADER + _ADVICE + _yaml([job])
 
 

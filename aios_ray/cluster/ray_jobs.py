@@ -69,12 +69,11 @@ class RayJobs:
         found = self._call("GET", "jobs/")
         if not isinstance(found, list):
             raise self._not_ray()
-        ours = [job for job in found if job["submission_id"] and job["entrypoint"].startswith("aios ")]
-        return [_status(job) for job in sorted(ours, key=lambda job: job["start_time"])]
+        return [_status(job) for job in sorted(filter(_is_ours, found), key=lambda job: job["start_time"])]
 
     def status(self, name: str) -> Status | None:
         job = self._call("GET", f"jobs/{quote(name, safe='')}")
-        return job and _status(job)
+        return _status(job) if job and _is_ours(job) else None
 
     def obstacles(self, name: str) -> list[str]:
         """Ray has no reason to give but its message. Once running, the job says what it waits for."""
@@ -131,6 +130,12 @@ def _token() -> str:
     """From where Ray's own commands take it."""
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
     return (os.environ.get("RAY_AUTH_TOKEN") or (file.read_text() if file.is_file() else "")).strip()
+
+
+def _is_ours(job: dict[str, Any]) -> bool:
+    return bool(job["submission_id"]) and job["entrypoint"].startswith(
+        (PROGRAM, "aios ", "python -m aios_ray ")
+    )
 
 
 def _status(job: dict[str, Any]) -> Status:

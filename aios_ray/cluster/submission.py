@@ -13,7 +13,8 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.storage import is_uri
 
 FORMAT = 1
-PROGRAM = "aios run-submitted"
+PROGRAM = "exec aios run-submitted"
+"""Without `exec`, stopping a job that is just starting may end only Ray's shell, and the job runs on."""
 MAX_ENTRYPOINT_BYTES = 100_000
 """Linux takes at most 128 KiB in one argument, and KubeRay's whole script is one."""
 

@@ -18,6 +18,7 @@ from aios_ray.runs.run import PIN, Run
 from aios_ray.storage import Storage, open_storage
 
 _SAVE_SECONDS = 60.0
+_YOUNG_SECONDS = 5.0
 
 
 def check_version(expected: str) -> None:
@@ -79,12 +80,9 @@ def _logged(command: list[str], storage: Storage, key: str) -> int:
         while not ended.wait(_SAVE_SECONDS):
             save()
 
-    # Ray signals every process of a job that it stops. Passing that on would be the second signal, which
-    # means "stop without saving".
-    signal.signal(signal.SIGTERM, lambda *_: None)
     saver = threading.Thread(target=keep_saving, daemon=True)
     saver.start()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+    with _started(command) as process:
         assert process.stdout
         for line in process.stdout:
             lines.append(line)
@@ -98,3 +96,24 @@ def _logged(command: list[str], storage: Storage, key: str) -> int:
             with suppress(AiosError):
                 storage.put(f"{key}.details", details)
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+
+def _started(command: list[str]) -> subprocess.Popen[bytes]:
+    """Ray stops a job by signalling all its processes, and a second signal means "do not save".
+
+    So a signal is passed on only to a command so young that Ray may have missed it.
+    """
+    process: subprocess.Popen[bytes] | None = None
+    started, stopped = time.monotonic(), False
+
+    def on_stop(*_: object) -> None:
+        nonlocal stopped
+        stopped = True
+        if process and time.monotonic() - started < _YOUNG_SECONDS:
+            process.terminate()
+
+    signal.signal(signal.SIGTERM, on_stop)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if stopped:
+        process.terminate()
+    return process

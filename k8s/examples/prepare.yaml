@@ -14,7 +14,7 @@ metadata:
     aios-ray/run: tutor
     aios-ray/command: prepare
 spec:
-  entrypoint: aios prepare s3://YOUR-BUCKET/jobs/tutor.yaml
+  entrypoint: exec aios prepare s3://YOUR-BUCKET/jobs/tutor.yaml
   preRunningDeadlineSeconds: 1800
   clusterSelector:
     ray.io/cluster: aios

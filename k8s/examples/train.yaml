@@ -14,7 +14,7 @@ metadata:
     aios-ray/run: tutor
     aios-ray/command: train
 spec:
-  entrypoint: aios train s3://YOUR-BUCKET/jobs/tutor.yaml train.workers=16 train.strategy=fsdp train.global_batch_sequences=64
+  entrypoint: exec aios train s3://YOUR-BUCKET/jobs/tutor.yaml train.workers=16 train.strategy=fsdp train.global_batch_sequences=64
   preRunningDeadlineSeconds: 1800
   clusterSelector:
     ray.io/cluster: aios

@@ -1,5 +1,6 @@
 """The RayJobs of a namespace: their state, their log, and ending them."""
 
+import re
 import shlex
 from collections import Counter
 from datetime import UTC, datetime
@@ -40,8 +41,10 @@ class KubeRayJobs:
         return sorted(map(_status, found), key=lambda status: status.created)
 
     def status(self, name: str) -> Status | None:
-        job = self.api.get(RAY_JOBS, name)
-        return _status(job) if job else None
+        """Never of another program's RayJob, which may have the name of a run."""
+        job = self.api.get(RAY_JOBS, name) if re.fullmatch(r"[a-z][-a-z0-9]*", name) else None
+        ours = job and job["metadata"].get("labels", {}).get("app.kubernetes.io/name") == "aios-ray"
+        return _status(job) if job and ours else None
 
     def obstacles(self, name: str) -> list[str]:
         job = self.api.get(RAY_JOBS, name)

@@ -25,7 +25,7 @@ metadata:
 spec: {{- toYaml .spec | nindent 2 }}
 {{- else }}
 spec:
-  entrypoint: aios run-submitted {{ toJson $order | b64enc }}
+  entrypoint: exec aios run-submitted {{ toJson $order | b64enc }}
   preRunningDeadlineSeconds: {{ $cluster.start_timeout_minutes | default 30 | mulf 60 | ceil | int }}
   {{- if $cluster.dedicated }}
   shutdownAfterJobFinishes: true
