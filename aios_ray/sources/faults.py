@@ -1,5 +1,8 @@
 """The stated limits on input, and the faults that stop a job however rare they are."""
 
+import json
+import shlex
+
 MAX_RECORD_BYTES = 64 << 20
 MAX_NESTING = 100
 MAX_EXPANSION = 200
@@ -17,7 +20,16 @@ class Fault(Exception):
 
 def too_large(place: int, unit: str | None = None) -> Fault:
     limit = f"{MAX_RECORD_BYTES >> 20} MiB"
-    return Fault(f"a sample is larger than the limit of {limit}. Split it, or remove it.", place, unit)
+    problem = f"a sample is larger than the limit of {limit}. Split it, or remove it."
+    if place == 1:
+        problem += f' Or is it JSON that wraps its records, as in {{"data": [...]}}? {unwrapping("data")}'
+    return Fault(problem, place, unit)
+
+
+def unwrapping(key: str) -> str:
+    """The cure for a JSON object that holds the list of records under `key`."""
+    program = shlex.quote(f".[{json.dumps(key[:200], ensure_ascii=False)}][]")
+    return f"Put them in a file of their own, and read that: jq -c {program} FILE > records.jsonl"
 
 
 def too_deep(place: int | None = None) -> Fault:

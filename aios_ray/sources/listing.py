@@ -4,6 +4,7 @@ import glob
 import os
 from pathlib import Path
 
+from aios_ray import console
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job.source import Source
 from aios_ray.sources import names, selection
@@ -68,6 +69,14 @@ def _on_disk(source: Source, storage: str) -> list[File]:
     if names.is_glob(pattern):
         found = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (Path.glob skips linked folders)
         keys = {key.replace(os.sep, "/") for key in found if not (root / key).is_dir()}
+        moved = _moved_to_raw(root, pattern) - keys
+        if moved and selection.data_keys(list(keys), source.format):
+            console.warn(
+                f"{path} does not match {console.count(len(moved), 'file')} that making blocks moved, "
+                f"such as {root / min(moved)}. To read them all, name the directory."
+            )
+        elif moved:
+            keys.clear()
         if keys:
             tree = LocalTree(root, storage, list(keys))
             return _matched(tree, tree.keys, source)
@@ -80,6 +89,14 @@ def _on_disk(source: Source, storage: str) -> list[File]:
             f"No file matches {path}. Correct the pattern; `**` stands for any number of folders."
         )
     raise AiosError(f"{path} does not exist. Correct the path; a Hub dataset is written hf://OWNER/NAME.")
+
+
+def _moved_to_raw(root: Path, pattern: str) -> set[str]:
+    """The data files that `pattern` matched before `root` got its blocks."""
+    if not (root / names.block_key(0)).exists():
+        return set()
+    found = glob.glob(pattern, root_dir=root / RAW, recursive=True)  # noqa: PTH207
+    return {f"{RAW}/{key}" for key in selection.data_keys([key.replace(os.sep, "/") for key in found])}
 
 
 def _in_a_bucket(source: Source, storage: str) -> list[File]:

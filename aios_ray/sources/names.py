@@ -29,7 +29,10 @@ _COMPANION = re.compile(
       readme([-_.].*)?\.(txt|text|md|rst)
     | licen[cs]e[-_.](mit|apache|bsd|l?gpl|cc|odc|data|code|model).*
     | (readme|licen[cs]es?|copying|notice|changelog|authors|citation|makefile)(\.(txt|md|rst|cff|bib))?
-    | (requirements|checksums|md5sums?|sha\d*sums?)(\.txt)?
+    | (data(set)?|code|model|mit|apache)[-_]licen[cs]e(\.txt)? | licen[cs]e[-_.]([0-9.]+|[a-z]{2})\.txt
+    | (copyright|requirements([-_](dev|docs|tests?))?|checksums|md5sums?|sha\d*sums?)(\.txt)?
+    | (tokenizer|(tokenizer|generation|adapter)_config|special_tokens_map|added_tokens|chat_template)\.json
+    | vocab\.(json|txt) | merges\.txt | .*\.(safetensors|bin)\.index\.json
     | (dataset_infos?|dataset_dict|(dataset[-_])?(metadata|statistics)|state|config|croissant)\.json
     | cache-[0-9a-f]{16}.*\.arrow | _success | _(common_)?metadata | thumbs\.db | desktop\.ini | ~\$.*
     | .*\.(ya?ml|toml|jinja2?|j2|py|ipynb|sh|lock|crc)

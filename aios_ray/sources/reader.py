@@ -70,7 +70,7 @@ class PieceReader:
             raise Fault(self._shapes.advice(record), place)
 
 
-def read_records(piece: Piece, options: dict[str, Any] | None = None) -> Iterator[Record | None]:
+def read_records(piece: Piece) -> Iterator[Record | None]:
     """The record behind each sample of `PieceReader`; `{"text": ...}` for a text, None if unreadable."""
     for part in piece.parts:
         with formats.explained(part, trace):

@@ -43,9 +43,14 @@ def data_keys(keys: Sequence[str], format: str | None = None) -> list[str]:
 def report_skipped(tree: Tree, keys: Sequence[str], chosen: Collection[str]) -> None:
     taken = set(chosen)
     skipped = [key for key in keys if not (key in taken or names.is_companion(key) or names.format_of(key))]
-    if skipped:
-        more = f" and {console.count(len(skipped) - 3, 'more file')}" if len(skipped) > 3 else ""
-        console.note(f"Not read in {tree.uri}, as no known format: {', '.join(skipped[:3])}{more}.")
+    _note_unread(tree, "no known format", skipped)
+    _note_unread(tree, "the folder of a model or a Python environment", tree.passed_over)
+
+
+def _note_unread(tree: Tree, reason: str, keys: Sequence[str]) -> None:
+    if keys:
+        more = f" and {len(keys) - 3:,} more" if len(keys) > 3 else ""
+        console.note(f"Not read in {tree.uri}, as {reason}: {', '.join(keys[:3])}{more}.")
 
 
 def is_described(tree: Tree) -> bool:
@@ -62,9 +67,7 @@ def select(tree: Tree, keys: Sequence[str], source: Source, is_hugging_face: boo
             return [key for key in keys if any(names.matches(key, pattern) for pattern in patterns)]
         keys = [key for key in keys if names.matches(key, f"{subset.get('data_dir') or '**'}/**")]
     elif source.subset:
-        folders = {key.partition("/")[0]: None for key in keys if "/" in key}
-        _one_of(tree, "subset", source.subset, folders)
-        keys = [key for key in keys if key.startswith(f"{source.subset}/")]
+        keys = _one_of(tree, "subset", source.subset, _folders(tree, keys))
     if saved := _saved_splits(tree):
         state = tree.json(_one_of(tree, "split", source.split or "train", saved) + "state.json") or {}
         return _saved_files(tree, saved[source.split or "train"], state)
@@ -76,7 +79,11 @@ def select(tree: Tree, keys: Sequence[str], source: Source, is_hugging_face: boo
 
 
 def of_split(tree: Tree, keys: Sequence[str], split: str) -> list[str]:
-    return _one_of(tree, "split", split, _named_splits(keys, split))
+    splits = _named_splits(keys, split)
+    chosen = _one_of(tree, "split", split, splits)
+    named = {key for files in splits.values() for key in files}
+    _note_unread(tree, "named as no split", [key for key in keys if key not in named])
+    return chosen
 
 
 def warn_of_test_files(tree: Tree, keys: Sequence[str]) -> None:
@@ -108,6 +115,17 @@ def _subsets(tree: Tree) -> dict[str, dict[str, Any]]:
         return {str(config["config_name"]): config for config in configs if isinstance(config, dict)}
     except (YAMLError, TypeError, KeyError, RecursionError):
         raise _broken_card(tree.url("README.md")) from None
+
+
+def _folders(tree: Tree, keys: Sequence[str]) -> dict[str, list[str]]:
+    """The files in each folder at the top, where they were before blocks were made."""
+    moved_to = "raw/" if names.block_key(0) in tree.keys else ""
+    folders: dict[str, list[str]] = {}
+    for key in keys:
+        folder, slash, _ = key.removeprefix(moved_to).partition("/")
+        if slash:
+            folders.setdefault(folder, []).append(key)
+    return folders
 
 
 def _broken_card(name: str) -> AiosError:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.sources import locate, read_records
-from aios_ray.sources.blocks import convert
+from aios_ray.sources.blocks import convert, origin
 from aios_ray.sources.blocks.info import JOURNAL
 from aios_ray.sources.preprocess import Request, export, preprocess
 from aios_ray.sources.samples import Bad
@@ -311,7 +311,7 @@ def test_any_text_or_record_survives_the_trip(tmp_path_factory, no_pause, monkey
     write(root / "b.txt", "\n".join(["first", *texts]))
 
     def read():
-        return [record for piece in pieces(root) for record in read_records(piece, {})]
+        return [record for piece in pieces(root) for record in read_records(piece)]
 
     before = read()
     assert before[: len(records)] == records
@@ -384,3 +384,56 @@ def test_tasks_in_any_order_give_the_same_blocks(
     assert info == export(str(stories), str(stories.with_name("alone")), Request(7))[0]
     assert samples(location) == samples(stories)
     assert open_storage(location).folders() == sorted(f"block_{number}" for number in range(15))
+
+
+def test_any_sample_may_stand_first_in_a_block(tmp_path):
+    lines = ["a", "<html>", "<!DOCTYPE html>", "BZh91AY&SY"]
+    write(tmp_path / "a.txt", "\n".join(lines))
+    make(tmp_path, 1)
+    assert samples(tmp_path) == lines
+
+
+def test_a_subset_is_the_same_folder_after_blocks_were_made(stories):
+    before = samples(stories, subset="a")
+    make(stories)
+    assert samples(stories, subset="a") == before == ["one", "two", "three"]
+
+
+def test_a_glob_tells_of_files_that_blocks_moved(stories, capsys):
+    make(stories)
+    with pytest.raises(AiosError, match="was moved to"):
+        samples(stories / "*")
+    assert samples(stories / "**" / "*.txt") == FIVE
+    assert "does not match" not in capsys.readouterr().err
+    write(stories / "c.txt", "six")
+    assert samples(stories / "*.txt") == ["six"]
+    assert "does not match 1 file that making blocks moved" in capsys.readouterr().err
+
+
+def test_a_tokenizer_beside_the_data_is_no_data(stories, capsys):
+    others = ["tokenizer.json", "vocab.json", "merges.txt", "DATA_LICENSE.txt", "requirements-dev.txt"]
+    others += ["model/tokenizer.json", "model/notes.txt"]
+    for key in others:
+        write(stories / key, "not a sample")
+    assert samples(stories, blocks=True) == FIVE
+    assert all((stories / key).exists() for key in others)
+    assert "a Python environment: model/" in capsys.readouterr().err
+
+
+def test_a_link_into_a_hidden_folder_is_followed(tmp_path):
+    write(tmp_path / ".versions" / "1" / "a.txt", "a")
+    (tmp_path / ".versions" / "1" / "loop").symlink_to(".")
+    (tmp_path / "current").symlink_to(".versions/1")
+    assert samples(tmp_path) == samples(tmp_path, blocks=True) == ["a"]
+    assert make(tmp_path)[1] is False
+
+
+@pytest.mark.parametrize(("gap", "reads"), [(1, 0), (2, 1)])
+def test_tracing_many_rows_reads_their_file_at_most_once(tmp_path, monkeypatch, gap, reads):
+    write(tmp_path / "a.txt", ("\n" * gap).join("abcde"))
+    make(tmp_path)
+    [part], calls = pieces(tmp_path)[0].parts, []
+    monkeypatch.setattr(origin, "block_lines_of", lambda *a: calls.append(a) or convert.block_lines_of(*a))
+    for line in (3, 1, 5, 2):
+        assert locate(part, line).endswith(f"a.txt, line {(line - 1) * gap + 1}")
+    assert len(calls) == reads

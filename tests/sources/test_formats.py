@@ -137,7 +137,7 @@ def test_an_array_is_read_alike_wherever_its_chunks_end(
 ):
     monkeypatch.setattr(streams, "CHUNK_BYTES", chunk)
     path = write(tmp_path_factory.mktemp("array") / "a.json", json.dumps(records, ensure_ascii=ascii))
-    assert list(read_records(pieces(path)[0], {})) == records
+    assert list(read_records(pieces(path)[0])) == records
 
 
 def test_parquet_is_cut_between_row_groups(tmp_path, small_pieces):
@@ -158,7 +158,7 @@ def test_bad_samples_keep_their_lines(tmp_path):
         (5, "invalid Unicode"),
         (6, "unknown shape"),
     ]
-    assert list(read_records(pieces(path)[0], {})) == [RECORDS[0], None, None, None, {"other": 1}, RECORDS[1]]
+    assert list(read_records(pieces(path)[0])) == [RECORDS[0], None, None, None, {"other": 1}, RECORDS[1]]
 
 
 def test_bad_rows_of_a_csv_keep_their_lines(tmp_path):

@@ -174,3 +174,10 @@ def test_listing_a_bucket_again_reads_no_object(s3, monkeypatch):
     assert len(first) == 6
     monkeypatch.setattr(type(storage), "get_range", None)
     assert identities(s3) == first
+
+
+def test_a_file_of_no_split_is_named(tmp_path, capsys):
+    for name in ("train", "test", "extra"):
+        write(tmp_path / f"{name}.txt", name)
+    assert samples(tmp_path, split="train") == ["train"]
+    assert "named as no split: extra.txt." in capsys.readouterr().err

@@ -209,3 +209,44 @@ def test_tool_calls_are_the_same_however_they_are_stored(tmp_path):
 def test_arguments_past_the_nesting_limit_are_refused(read):
     with pytest.raises(AiosError, match=r"line 1: .*100 levels"):
         read(calling(FUNCTIONS[0], '{"a":' * 120 + "1" + "}" * 120))
+
+
+def test_a_caption_does_not_lose_its_image_silently(tmp_path):
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [{"image_url": "a", "text": "news"}, {"image": "a", "text": "a cat"}]
+    )
+    with pytest.raises(AiosError, match=r"line 2: .* the column 'image'"):
+        samples(path)
+    assert samples(path, columns={"text": "text"}) == ["news", "a cat"]
+
+
+WRAPPED = {"version": 1, "data": [chat("a", "b"), chat("c", "d")]}
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(WRAPPED),
+        json.dumps(WRAPPED, indent=2),
+        '{"version": 1, "data": [\n{"text": "a"},\n{"text": "b"}\n]}',
+        '{"data": [{"ask": "a", "reply": "b"}]}',
+    ],
+    ids=["compact", "indented", "a record a line", "unknown columns"],
+)
+def test_wrapped_records_are_named_as_the_cause(tmp_path, content, blocks):
+    write(tmp_path / "a.json", content)
+    with pytest.raises(AiosError, match=r"(?s)a\.json.*'data'.*" + re.escape("""jq -c '.["data"][]'""")):
+        samples(tmp_path, blocks=blocks)
+
+
+def test_a_table_that_pandas_saved_by_column_is_named(read):
+    [bad] = read({"question": {"0": "a"}, "answer": {"0": "b"}})
+    assert "orient='records'" in bad.detail
+
+
+def test_turns_stored_as_an_object_of_lists(read):
+    good, uneven = read(
+        *({"conversations": {"from": ["human", "gpt"], "value": v}} for v in (["a", "b"], ["a"]))
+    )
+    assert (good, uneven.reason) == (talk("a", "b"), "wrong type")

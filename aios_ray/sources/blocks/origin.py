@@ -1,6 +1,9 @@
 """From a line of a block back to the raw file and place that it came from."""
 
+from array import array
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -20,7 +23,7 @@ def locate(part: Part, place: int) -> str:
 
 
 def trace(name: str, identity: str, line: int) -> str | None:
-    """The raw file and place of a line of the block `name`. It reads one piece of that file again.
+    """The raw file and place of a line of the block `name`. It may read one piece of that file again.
 
     None for a file that is not one of our blocks, and once the block or the raw file has changed.
     """
@@ -41,9 +44,21 @@ def trace(name: str, identity: str, line: int) -> str | None:
                     part = Part(file, span.start, span.end)
                     if file.identity != raw.identity:
                         return None
-                    with formats.explained(part):
-                        for place, _ in islice(block_lines_of(part, info.ascii_only, Tally()), skip, None):
-                            return f"{part.name}, {part.unit} {before + place}"
+                    place = skip + 1 if span.samples == span.units else _place(part, info.ascii_only, skip)
+                    return f"{part.name}, {part.unit} {before + place}" if place else None
                 skip -= span.samples
                 before += span.units
     return None
+
+
+def _place(part: Part, ascii_only: bool, sample: int) -> int | None:
+    known, further = _reading(part, ascii_only)
+    with formats.explained(part):
+        known.extend(islice(further, max(sample + 1 - len(known), 0)))
+    return known[sample] if sample < len(known) else None
+
+
+@lru_cache(maxsize=4)
+def _reading(part: Part, ascii_only: bool) -> "tuple[array[int], Iterator[int]]":
+    """The places found so far, and the rest. It is kept, so that showing many rows reads a part once."""
+    return array("Q"), (place for place, _ in block_lines_of(part, ascii_only, Tally()))

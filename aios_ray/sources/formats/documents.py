@@ -16,6 +16,7 @@ _ARRAY_A_LINE = re.compile(rb"\[[^\r\n]*\][ \t]*[\r\n]\s*[\[{]")
 _OPENS_INDENTED = re.compile(
     rb'\{(\s*"[^"\r\n]*"\s*:\s*[\[{]+)?[ \t]*[\r\n]\s*("|\{[ \t]*[\r\n]|\{"(role|from)")'
 )
+_OPENS_WRAPPED = re.compile(rb"\{[^\r\n]*\[[ \t]*[\r\n]\s*\{[^\r\n]*\},[ \t]*[\r\n]")
 _LONGEST_TOKEN = 16
 """An error this near the end of the buffer may be a word, number or escape that the next chunk completes."""
 
@@ -23,7 +24,9 @@ _LONGEST_TOKEN = 16
 def is_document(head: bytes) -> bool:
     """Whether JSON that starts like this is something other than JSON Lines."""
     head = head[:HEAD_BYTES].removeprefix(b"\xef\xbb\xbf").lstrip()
-    return bool(_OPENS_INDENTED.match(head) or (_OPENS_ARRAY.match(head) and not _ARRAY_A_LINE.match(head)))
+    if _OPENS_ARRAY.match(head):
+        return not _ARRAY_A_LINE.match(head)
+    return bool(_OPENS_INDENTED.match(head) or _OPENS_WRAPPED.match(head))
 
 
 def elements(chunks: Iterator[bytes]) -> Iterator[str]:

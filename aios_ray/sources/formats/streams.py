@@ -23,10 +23,13 @@ _REQUEST_BYTES = 16 << 20
 _OVERHANG_BYTES = 64 << 10
 
 _COMPRESSED = "it is compressed, but its name does not say so. Add .{} to the name."
-_IMPOSTORS = {
+_POINTER = {
     rb"version https://git-lfs\.github\.com/spec/": (
         "it is a Git LFS pointer, not the data. Run `git lfs pull` in its repository."
-    ),
+    )
+}
+_IMPOSTORS = {
+    **_POINTER,
     rb"(?i)(\xef\xbb\xbf)?\s*(<!doctype html|<html[\s>]|<\?xml[^>]*>\s*<(Error>|!doctype html))": (
         "it is an HTML or error page, not data. The download failed or needs a login; download it again."
     ),
@@ -45,7 +48,8 @@ _MAGIC = {
 def check_start(data: bytes, expected: str | None = None) -> None:
     """Refuse a file whose first bytes show it to be something else."""
     others = {magic: problem for kind, (magic, problem) in _MAGIC.items() if kind != expected}
-    for pattern, problem in (_IMPOSTORS | others).items():
+    # Any sample can come to stand first in a block, a line of HTML too.
+    for pattern, problem in (_POINTER if expected == "block" else _IMPOSTORS | others).items():
         if re.match(pattern, data[:1024]):
             raise Fault(problem)
 
@@ -95,7 +99,7 @@ def chunks(file: File, start: int = 0, end: int | None = None) -> Iterator[bytes
     stream = _decompressed(file) if file.compression else _stored(file, start, end or file.size)
     for number, chunk in enumerate(stream):
         if number == 0 and start == 0:
-            check_start(chunk)
+            check_start(chunk, "block" if file.format == "block" else None)
         yield chunk
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from aios_ray.sources.faults import unwrapping
 from aios_ray.sources.formats.records import Record
 from aios_ray.sources.samples import Bad, Conversation, Message, Sample
 from aios_ray.sources.shapes.messages import read_messages, read_tools
@@ -25,6 +26,7 @@ _NAMES = {
 }
 """For each part of a sample, the columns that hold it, best first."""
 _SHAPES = (("messages",), ("prompt", "completion"), ("text",))
+_SPEAKER_KEYS = {"role", "from", "speaker", "sender"}
 _MEDIA_COLUMN = re.compile(r"(image|audio|video)(s|_urls?|_paths?)?")
 
 
@@ -42,11 +44,11 @@ class Shapes:
         try:
             if shape is None:
                 return Bad(UNKNOWN_SHAPE, f"its columns are {_listed(present)}")
-            if shape == "text":
-                return _text(as_text(record[layout["text"]], layout["text"]))
             for column in media:
                 if record[column] not in ("", [], "[]"):
                     refuse_media(column, "the record has a value in the column")
+            if shape == "text":
+                return _text(as_text(record[layout["text"]], layout["text"]))
             if shape == "messages":
                 messages = read_messages(record[layout["messages"]], *self._turn_keys)
             else:
@@ -62,6 +64,9 @@ class Shapes:
 
     def advice(self, record: Record) -> str:
         """What to tell the user when no record has a known shape."""
+        for key, value in record.items():
+            if self._holds_samples(value):
+                return f"the records are wrapped in an object, under {key[:40]!r}. {unwrapping(key)}"
         found = f"The columns found are {_listed(tuple(record))}."
         if absent := [name for part, name in self._columns.items() if part in _NAMES and name not in record]:
             return f"`columns` names {_listed(tuple(absent))}, which the records lack. {found} Correct it."
@@ -73,8 +78,19 @@ class Shapes:
             f"  columns: {{prompt: {first}, completion: {second}}}\n"
             f"  columns: {{text: {first}}}\n"
             f"  columns: {{messages: {_in_yaml(lists[0]) if lists else 'COLUMN'}}}\n"
-            "In CSV and TSV, the header must be the first row: remove any title above it."
+            + (
+                f"Or does {lists[0][:40]!r} hold the records? {unwrapping(lists[0])}"
+                if lists
+                else "In CSV and TSV, the header must be the first row: remove any title above it."
+            )
         )
+
+    def _holds_samples(self, value: Any) -> bool:
+        """Whether it is a list of records of a known shape. A turn may have a `text` too."""
+        first = value[0] if isinstance(value, list) and value else None
+        if not isinstance(first, dict) or not _SPEAKER_KEYS.isdisjoint(first):
+            return False
+        return self._layout(tuple(first))[0] is not None
 
     def _find_layout(self, present: tuple[str, ...]) -> tuple[str | None, dict[str, str], list[str]]:
         """The shape's first part, the column of each part, and the columns that hold other media."""
@@ -87,7 +103,10 @@ class Shapes:
         shape = next((shape[0] for shape in asked or _SHAPES if all(part in layout for part in shape)), None)
         if present == ("text",) and not shape:  # How blocks store a text that is not a plain line.
             return "text", {"text": "text"}, []
-        return shape, layout, [key for name, key in free.items() if _MEDIA_COLUMN.fullmatch(name)]
+        media = [key for name, key in free.items() if _MEDIA_COLUMN.fullmatch(name)]
+        if shape == "text":  # An article may link to its picture, and `columns` asks for the text alone.
+            media = [key for key in media if "_url" not in key.lower() and "text" not in self._columns]
+        return shape, layout, media
 
     def _exchange(self, record: Record, layout: dict[str, str]) -> list[Message]:
         """Alpaca, prompt and completion, or question and answer."""

@@ -27,7 +27,7 @@ _PASSED_ON = (
 
 
 def read_messages(value: Any, role_key: str | None = None, content_key: str | None = None) -> list[Message]:
-    turns = value if type(value) is list else as_list(value, "the conversation")
+    turns = value if type(value) is list else _turns(value)
     if not role_key and not content_key:
         for turn in turns:
             if not (
@@ -58,6 +58,14 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
             tool = {"type": "function", "function": function}
         tools.append(tool)
     return tools or None
+
+
+def _turns(value: Any) -> list[Any]:
+    """The `datasets` library stores a `Sequence` of objects as an object of lists."""
+    columns = value.values() if isinstance(value, dict) else ()
+    if all(isinstance(column, list) for column in columns) and len(set(map(len, columns))) == 1:
+        return [dict(zip(value, turn, strict=True)) for turn in zip(*columns, strict=True)]
+    return as_list(value, "the conversation")
 
 
 def _message(turn: Any, what: str, role_key: str | None, content_key: str | None) -> Message:

@@ -28,6 +28,8 @@ def as_text(value: Any, what: str) -> str:
         return str(value)
     if isinstance(value, list) and value:
         return "".join(_text_part(part, what) for part in value)
+    if isinstance(value, dict) and "0" in value:
+        raise Unusable("wrong type", f"{what} is a whole column; in pandas, save with orient='records'")
     raise Unusable("missing value" if value is None else "wrong type", f"{what} is {kind(value)}")
 
 
@@ -46,7 +48,7 @@ def refuse_media(label: str, where: str) -> None:
         if medium in label.lower():
             raise Fault(
                 f"{where} {label[:40]!r}. Only text is trained on, and {medium} input is never dropped "
-                "silently. Remove such samples from the data."
+                "silently. Remove such samples from the data, or that part of each."
             )
 
 

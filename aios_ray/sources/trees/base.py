@@ -21,6 +21,8 @@ class Tree(ABC):
     uri: str
     keys: list[str]
     """Every file, in row order."""
+    passed_over: Sequence[str] = ()
+    """Folders that were not listed, although they could hold data."""
 
     @abstractmethod
     def url(self, key: str) -> str: ...

@@ -24,6 +24,7 @@ class LocalTree(Tree):
         self.uri = str(root)
         self.links: list[str] = []
         """The symbolic links in the directory itself, to files and to folders."""
+        self.passed_over: list[str] = []
         self._real_root = root.resolve()
         self._storage = storage_prefixes(
             self.inside(Path(storage)) if storage and not is_uri(storage) else None
@@ -53,7 +54,10 @@ class LocalTree(Tree):
                 children = {child.name: child for child in scan}
         except OSError as error:
             raise AiosError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
-        if prefix and (not _NOT_DATA_FOLDER.isdisjoint(children) or _is_storage(folder, children)):
+        if prefix and _is_storage(folder, children):
+            return
+        if prefix and not _NOT_DATA_FOLDER.isdisjoint(children):
+            self.passed_over.append(prefix)
             return
         for name, child in children.items():
             key = prefix + name
@@ -68,8 +72,13 @@ class LocalTree(Tree):
                 yield from self._walk(Path(child), f"{key}/", entered)
             else:
                 target = Path(child).resolve()
-                if not any(target.is_relative_to(seen) or seen.is_relative_to(target) for seen in entered):
+                if not any(_is_listed(target, seen) or seen.is_relative_to(target) for seen in entered):
                     yield from self._walk(Path(child), f"{key}/", (*entered, target))
+
+
+def _is_listed(folder: Path, top: Path) -> bool:
+    """Whether listing `top` comes to `folder` without a link."""
+    return folder.is_relative_to(top) and not any(map(names.is_hidden, folder.relative_to(top).parts))
 
 
 def _is_storage(folder: Path, children: dict[str, os.DirEntry[str]]) -> bool:
