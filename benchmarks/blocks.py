@@ -1,6 +1,6 @@
 """Blocks for 2.1M and 21M lines, against reading all lines into a list and writing them out.
 
-Usage: python benchmarks/blocks.py [LINES]
+Usage: python -m benchmarks.blocks [LINES]
 
 Both sides are whole processes on the same file. At the default size this needs about 5 GB of disk, and
 the list needs about 3 GB of memory. The exit status is 1 if a target is missed.
@@ -10,11 +10,11 @@ import json
 import os
 import random
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from benchmarks.measure import Target, conclude, measure
 
 LINES = 2_119_719
 MAX_MEGABYTES = 300
@@ -49,25 +49,15 @@ def write_lines(path: Path, count: int) -> None:
         os.fsync(file.fileno())
 
 
-def measure(*arguments: object) -> tuple[float, float]:
-    """Seconds and peak megabytes of one Python process."""
-    started = time.perf_counter()
-    command = [sys.executable, *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-
-
 def compare(count: int) -> tuple[float, float, float]:
     with tempfile.TemporaryDirectory() as temporary:
         data, listed = Path(temporary, "data"), Path(temporary, "listed")
         write_lines(data / "stories.txt", count)
-        list_seconds, list_megabytes = measure("-c", WITH_A_LIST, data / "stories.txt", listed)
+        list_seconds, list_megabytes, _ = measure("-c", WITH_A_LIST, data / "stories.txt", listed)
         last = f"block_{(count - 1) // 100_000}/samples.txt"
         expected = (listed / last).read_bytes()
         shutil.rmtree(listed)
-        seconds, megabytes = measure("-m", "aios_ray", "preprocess-dataset", data)
+        seconds, megabytes, _ = measure("-m", "aios_ray", "preprocess-dataset", data)
         assert json.loads((data / "dataset_info.json").read_bytes())["total_samples"] == count
         assert (data / last).read_bytes() == expected
     print(
@@ -82,15 +72,14 @@ def main() -> None:
     count = int(sys.argv[1]) if len(sys.argv) > 1 else LINES
     small_seconds, small_megabytes, _ = compare(count)
     seconds, megabytes, list_seconds = compare(10 * count)
-    targets = [
-        ("time at ten times the lines", seconds / small_seconds, 11),
-        ("memory at ten times the lines", megabytes / small_megabytes, 1.25),
-        (f"memory against {MAX_MEGABYTES} MB", megabytes / MAX_MEGABYTES, 1),
-        ("time against the list", seconds / list_seconds, 1),
-    ]
-    for name, ratio, most in targets:
-        print(f"{name}: {ratio:.2f} (at most {most}){'' if ratio <= most else ' MISSED'}")
-    sys.exit(any(ratio > most for _, ratio, most in targets))
+    conclude(
+        [
+            Target("time at ten times the lines", seconds / small_seconds, most=11),
+            Target("memory at ten times the lines", megabytes / small_megabytes, most=1.25),
+            Target(f"memory against {MAX_MEGABYTES} MB", megabytes / MAX_MEGABYTES, most=1),
+            Target("time against the list", seconds / list_seconds, most=1),
+        ]
+    )
 
 
 if __name__ == "__main__":
