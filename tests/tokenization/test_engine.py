@@ -1,0 +1,162 @@
+"""From characters to tokens on each kind of tokenizer, and the fast engines against the reference."""
+
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import aios_ray
+from aios_ray.cluster.session import Session
+from aios_ray.job import load_job
+from aios_ray.pipeline.prepare import prepare
+from aios_ray.sources.samples import Bad, Conversation
+from aios_ray.tokenization.encoders import FastEncoder
+from aios_ray.tokenization.engine import Engine
+from aios_ray.tokenization.templates import Template
+from tests.support import BERT, GPT2, OLMO2, SMOLLM2, T5, chat, write_job, write_jsonl
+from tests.tokenization import made
+from tests.tokenization.made import CHATML, bundle_of, rows_of
+from tests.tokenization.planted import stock_templates
+
+KINDS = {
+    "byte-level": made.byte_level,
+    "swallowing": made.swallowing,
+    "metaspace": lambda: made.like_llama2(prepends=False),
+    "prepending": lambda: made.like_llama2(prepends=True),
+    "T5": lambda: made.published(T5),
+    "BERT": lambda: made.published(BERT),
+}
+SAID = [
+    "plain words",
+    "Ünïcödé ÀÉ e\u0301 ﬁ ½ İ",
+    "日本語 👩\u200d👩\u200d👧 𝒜",
+    "a\u200b\x00b  \t c ",
+    "…\n\n1 2",
+]
+
+
+def conversation(*contents):
+    return Conversation(chat(*contents)["messages"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_trained_tokens_are_those_of_the_answers(kind, fast):
+    tokenizer = KINDS[kind]()
+    engine = Engine(bundle_of(tokenizer), "assistant", fast)
+    samples = [conversation(one, other, other, one) for one in SAID for other in SAID]
+
+    def letters(ids):
+        return "".join(tokenizer.decode(ids, skip_special_tokens=False).split())
+
+    def ids_of(text):
+        return tokenizer.encode(text, add_special_tokens=False).ids
+
+    for sample, (ids, trained) in zip(samples, rows_of(engine, samples), strict=True):
+        turns = [f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in sample.messages]
+        assert ids == ids_of("".join(turns))
+        answers = "".join(turn.removeprefix("<|im_start|>assistant\n") for turn in turns[1::2])
+        assert letters([i for i, is_trained in zip(ids, trained, strict=True) if is_trained]) == letters(
+            ids_of(answers)
+        )
+
+
+def test_a_token_across_the_edge_of_a_turn_is_trained():
+    tokenizer = made.like_llama2(prepends=False)
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    [(ids, trained)] = rows_of(
+        Engine(bundle_of(tokenizer, template), "assistant", True), [conversation("a", "the")]
+    )
+    assert [tokenizer.id_to_token(i) for i in ids[trained.index(True) :]] == ["▁the", "</s>"]
+
+
+@pytest.mark.parametrize("text", ["a b", "<s>a b", "a b</s>", "<s>a b</s>"])
+def test_a_text_has_one_bos_and_one_eos(text):
+    tokenizer = made.byte_level()
+    engine = Engine(bundle_of(tokenizer, text_bos_id=tokenizer.token_to_id("<s>")), "assistant", True)
+    bad, (ids, trained), blank = rows_of(engine, [Bad("invalid JSON"), text, " "])
+    assert ids == tokenizer.encode("<s>a b</s>").ids
+    assert all(trained)
+    assert (bad.reason, blank.reason) == ("invalid JSON", "nothing to train")
+
+
+@pytest.mark.parametrize("samples", [[], [Bad("invalid JSON")]])
+def test_a_shard_may_have_no_row(samples):
+    assert rows_of(Engine(bundle_of(made.byte_level()), "assistant", True), samples) == samples
+
+
+def test_an_answer_that_gives_no_token_is_dropped():
+    template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"
+    engine = Engine(bundle_of(made.published(BERT), template), "assistant", True)
+    before, dropped, after = rows_of(engine, [conversation("a", b) for b in ("b", "\u200b", "b")])
+    assert dropped.reason == "nothing to train"
+    assert before == after
+
+
+FAST_KINDS = {
+    "OLMo 2": lambda: bundle_of(made.published(OLMO2), stock_templates()["qwen3"]),
+    "SmolLM2": lambda: bundle_of(made.published(SMOLLM2)),
+    "NFC": lambda: bundle_of(made.normalizing(GPT2), stock_templates()["gemma3"]),
+    "Llama 3": lambda: bundle_of(made.like_llama3(GPT2), stock_templates()["llama3"]),
+}
+HARD = [*made.MARKERS, "<think>", "</think>", *"\n\r\t \x1c\x85\xa0\u0301\u0323\u212b\u1100\u1161e'sS1"]
+ANY_TEXT = st.lists(st.text(max_size=8) | st.sampled_from(HARD), max_size=8).map("".join)
+SAMPLES = ANY_TEXT | st.lists(ANY_TEXT, min_size=2, max_size=4).map(lambda said: conversation(*said))
+
+
+@cache
+def engines(kind):
+    bundle = FAST_KINDS[kind]()
+    return Engine(bundle, "assistant", fast=True), Engine(bundle, "assistant", fast=False)
+
+
+@pytest.mark.parametrize("kind", FAST_KINDS)
+@settings(max_examples=30)
+@given(samples=st.lists(SAMPLES, min_size=4, max_size=12))
+def test_the_fast_engines_give_the_references_rows(kind, samples):
+    fast, reference = engines(kind)
+    assert rows_of(fast, samples) == rows_of(reference, samples)
+    assert fast.tokenize(samples).flags.tolist() == reference.tokenize(samples).flags.tolist()
+    assert (fast.state, reference.state) == ("fast", "reference")
+    assert fast._fast_labeller
+
+
+def break_the_encoder(monkeypatch, trigger):
+    encode = FastEncoder.encode
+
+    def wrong(self, texts, cuts):
+        encoded = encode(self, texts, cuts)
+        return encoded._replace(ids=encoded.ids ^ 1) if any(trigger in text for text in texts) else encoded
+
+    monkeypatch.setattr(FastEncoder, "encode", wrong)
+
+
+def test_an_encoder_that_fails_the_probes_is_never_used(monkeypatch):
+    break_the_encoder(monkeypatch, "Hello")
+    assert Engine(bundle_of(made.byte_level()), "assistant", True).state == "reference"
+
+
+def test_a_renderer_that_goes_wrong_is_caught(monkeypatch):
+    template = CHATML.replace("m.content", "m.content | replace('rare', 'RARE')")
+    monkeypatch.setattr(
+        Template,
+        "fast_renderer",
+        lambda _: lambda messages: Template(CHATML, {}).render(Conversation(messages)),
+    )
+    bundle, samples = bundle_of(made.byte_level(), template), [conversation("a", "rare")] * 3
+    engine = Engine(bundle, "assistant", True)
+    assert rows_of(engine, samples) == rows_of(Engine(bundle, "assistant", False), samples)
+    assert engine.state == "disagreed"
+
+
+def test_an_encoder_that_goes_wrong_is_caught_and_the_shard_made_again(tmp_path, monkeypatch, capsys):
+    write_jsonl(tmp_path / "data.jsonl", [chat(f"question {n}", "a rare answer") for n in range(250)])
+    break_the_encoder(monkeypatch, "rare")
+    tokenizer, rows = made.saved(tmp_path / "tokenizer"), {}
+    for engine in ("reference", "auto"):
+        settings = {"name_or_path": tokenizer, "engine": engine}
+        job = load_job(write_job(tmp_path, tokenizer=settings, data={"sources": ["data.jsonl"]}))
+        rows[engine] = list(aios_ray.open_dataset(prepare(job, Session("direct")).dataset.key, job.storage))
+    assert rows["auto"] == rows["reference"]
+    assert capsys.readouterr().err.count("A fast engine differed") == 1
