@@ -5,6 +5,8 @@ from pathlib import Path
 
 import platformdirs
 
+from aios_ray.errors import AiosError
+
 _APP = "aios-ray"
 
 
@@ -18,5 +20,10 @@ def scratch(purpose: str) -> Path:
     """A folder for files that this machine can always make again: digests, local copies and logs."""
     root = os.environ.get("AIOS_SCRATCH") or platformdirs.user_cache_dir(_APP, appauthor=False)
     folder = Path(root).absolute() / purpose
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise AiosError(
+            f"Cannot make {folder}: {error.strerror}. Set AIOS_SCRATCH to a writable folder."
+        ) from error
     return folder

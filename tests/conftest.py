@@ -27,6 +27,7 @@ def own_folders(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("AWS_")] + ["RAY_ADDRESS"]:
             patch.delenv(name, raising=False)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("RAY_worker_niceness", "0")  # Ray's default starves workers on a busy machine.
         patch.setenv("HF_MODULES_CACHE", str(home / "modules"))
         patch.setenv("AIOS_STORAGE", str(home / "storage"))
         patch.setenv("AIOS_SCRATCH", str(home / "scratch"))

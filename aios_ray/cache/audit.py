@@ -27,7 +27,7 @@ _WARNINGS = {
     "prompt_not_prefix": "A token lies across the end of the generation prompt in {rows}, so the prompt "
     "cannot lead to the turn that is trained. If the prompt ends in a tag such as <think>, list it in "
     "tokenizer.reserved_slot_tokens; otherwise trim the white space that starts the answer.",
-    _DUPLICATE: "The data holds {rows} that exactly repeat another. Remove them unless that is meant.",
+    _DUPLICATE: "Another row has exactly the same content as {rows}. Remove duplicates unless meant.",
 }
 
 
@@ -50,7 +50,11 @@ def audit(mixer: Mixer, sources: Sequence[Sharded], amounts: Sequence[Amount]) -
             found[kind]["rows"] += rows
     if duplicates := _duplicates(mixer, surveys):
         found[_DUPLICATE] = duplicates
-    warnings = [
+    return {"audit": found, "warnings": audit_warnings(found)}
+
+
+def audit_warnings(found: dict[str, dict[str, Any]]) -> list[str]:
+    return [
         text.format(
             rows=("about " if finding.get("estimated") else "") + console.count(finding["rows"], "row")
         )
@@ -58,7 +62,6 @@ def audit(mixer: Mixer, sources: Sequence[Sharded], amounts: Sequence[Amount]) -
         for kind, text in _WARNINGS.items()
         if (finding := found.get(kind))
     ]
-    return {"audit": found, "warnings": warnings}
 
 
 def _duplicates(mixer: Mixer, surveys: Sequence[tuple[Sharded, int, Survey]]) -> dict[str, Any] | None:

@@ -61,13 +61,18 @@ def building(
         key = f"{LEASES}/{dataset}/needs-{uuid.uuid4().hex}.json"
         storage.put(key, msgspec.json.encode(Needs(dataset, tokenizer, list(pieces))))
         try:
-            if any(storage.entries(f"{LEASES}/{GC}")):
-                with holding(storage, GC, {"doing": "starting"}):
-                    pass
+            wait_for_gc(storage)
             yield key
         finally:
             with suppress(StorageError):
                 storage.delete([key])
+
+
+def wait_for_gc(storage: Storage) -> None:
+    """A `gc` that is running decided what to remove before the caller said what it needs."""
+    if any(storage.entries(f"{LEASES}/{GC}")):
+        with holding(storage, GC, {"doing": "starting"}):
+            pass
 
 
 def running_builds(storage: Storage, now: float) -> tuple[list[Needs], list[Entry]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from aios_ray import console
 from aios_ray.cache import claims, keys
 from aios_ray.cache.inventory import shared_files, stored_datasets
 from aios_ray.cache.manifest import MANIFEST, no_dataset
@@ -52,7 +53,8 @@ def remove(storage: Storage, wanted: Collection[str], pinned: Pinned) -> Removal
         theirs = [name for key in wanted for name in sweep.datasets[key].needs]
         for key in wanted:
             sweep.drop(key)
-        # An unreadable manifest may need any shard.
+        for key in sweep.unreadable:
+            console.warn(f"no shard is removed, because dataset {key} is unreadable and may need any.")
         return sweep.finish([] if sweep.unreadable else theirs, [])
 
 

@@ -25,9 +25,8 @@ def explain_miss(request: Request) -> str:
         if ours.get(name) != theirs.get(name)
     ]
     reasons += _source_changes(request, nearest)
-    return (
-        f"Compared with dataset {nearest.key[:12]}: {'; '.join(reasons) or 'the files are in another order'}."
-    )
+    why = "; ".join(reasons) or "the files have another order or format"
+    return f"Compared with dataset {nearest.key[:12]}: {why}."
 
 
 def _nearest(request: Request) -> Manifest | None:
@@ -74,13 +73,21 @@ def _source_changes(request: Request, nearest: Manifest) -> list[str]:
     if {s.content for s in request.sources} == {s["content"] for s in nearest.statistics["sources"]}:
         return reasons
     stored = {file.identity for source in nearest.sources for file in source.files}
-    files = {part.name: part.identity for part in request.parts.values()}
-    new = sum(identity not in stored for identity in files.values())
-    if new:
+    files = {part.name: part for part in request.parts.values()}.values()
+    noun = "block" if all(part.file.format == "block" for part in files) else "file"
+    if new := sum(part.identity not in stored for part in files):
+        shards = request.stored()
+        lacking = {
+            part.name
+            for source in request.sources
+            for name, piece in zip(source.names, source.pieces, strict=True)
+            if name not in shards
+            for part in piece.parts
+        }
         verb = "is" if new == 1 else "are"
         reasons.append(
-            f"{new:,} of {console.count(len(files), 'file')} {verb} new; {len(files) - new:,} reused"
+            f"{new:,} of {console.count(len(files), noun)} {verb} new; {len(files) - len(lacking):,} reused"
         )
-    elif gone := len(stored - set(files.values())):
-        reasons.append(f"{console.count(gone, 'file')} fewer")
+    elif gone := len(stored - {part.identity for part in files}):
+        reasons.append(f"{console.count(gone, noun)} fewer")
     return reasons

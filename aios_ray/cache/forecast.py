@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from aios_ray import console
 from aios_ray.cache import keys
 from aios_ray.cache.bundles import load_bundle
 from aios_ray.cache.request import Listed, Request
@@ -15,6 +16,7 @@ from aios_ray.sources import Piece
 from aios_ray.tokenization.engine import Engine
 from aios_ray.tokenization.resolve import resolve
 
+_COUNTS = ("samples", "bad", "rows", "tokens", "trained_tokens")
 _TRIED_PIECES = 3
 _TRIED_SAMPLES = 2000
 
@@ -30,7 +32,7 @@ class Forecast:
     """These three are estimates, from a few pieces of each source."""
 
 
-def forecast(request: Request) -> Forecast:
+def forecast(request: Request, max_bad_fraction: float) -> Forecast:
     stored, trial = request.stored(), _Trial(request)
     totals: Counter[str] = Counter()
     left: dict[str, float] = {}
@@ -44,6 +46,12 @@ def forecast(request: Request) -> Forecast:
                 left[name] = piece.size
             offset += piece.size
         rows = max(expected["rows"] * read - settings.eval_rows, 0)
+        if expected["bad"] > max_bad_fraction * expected["samples"] or not rows:
+            console.warn(
+                f"{settings.path} will probably stop the job: of about {expected['samples']:,.0f} samples, "
+                f"{expected['bad']:,.0f} are bad, and {rows:,.0f} rows are left to train on. "
+                "`aios prepare` names the cause."
+            )
         if settings.trained_tokens:
             share = settings.trained_tokens / max(expected["trained_tokens"], 1)
         else:
@@ -65,10 +73,7 @@ class _Trial:
         tried = pairs[:: -(-len(pairs) // _TRIED_PIECES) or 1]
         counts = [self._piece(source.recipe, name, piece) for name, piece in tried]
         scale = sum(piece.size for piece in source.pieces) / max(sum(piece.size for _, piece in tried), 1)
-        return {
-            name: scale * sum(c[name] for c in counts)
-            for name in ("samples", "rows", "tokens", "trained_tokens")
-        }
+        return {name: scale * sum(c[name] for c in counts) for name in _COUNTS}
 
     def _piece(self, recipe: keys.Recipe, name: str, piece: Piece) -> dict[str, float]:
         storage, key = self._request.storage, keys.shard_key(recipe.name, name)
@@ -90,6 +95,4 @@ class _Trial:
 
     def _counts(self, shard: Shard, scale: float) -> dict[str, float]:
         found = survey(shard, self._request.choice)
-        return {
-            name: scale * getattr(found, name) for name in ("samples", "rows", "tokens", "trained_tokens")
-        }
+        return {name: scale * getattr(found, name) for name in _COUNTS}

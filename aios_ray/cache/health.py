@@ -9,7 +9,7 @@ import msgspec
 
 from aios_ray import console, folders
 from aios_ray.cache import keys, seal
-from aios_ray.cache.manifest import LAST_USED, Manifest, ShardEntry, Stored, stamp_of
+from aios_ray.cache.manifest import LAST_USED, Manifest, ShardEntry, Stored, manifest_key, stamp_of
 from aios_ray.cache.shard import DamagedShard, Shard
 from aios_ray.storage import Directory, Entry, Storage, StorageError
 
@@ -34,7 +34,16 @@ def find_damage(storage: Storage, manifest: Manifest, thorough: bool, also: Sequ
     stamps = {key: stamp_of(stored[key]) for key in expected if key in stored}
     doubted = set(expected if thorough else also)
     suspects = [key for key, stamp in stamps.items() if key in doubted or stamp != expected[key].stamp]
-    damage = [key for key in expected if key not in stored]
+    damage = [key for key in [*expected, manifest_key(manifest.key)] if key not in stored]
+    bundle = keys.bundle_key(
+        manifest.tokenizer
+    )  # Only builders read it, and one that is missing is made anew.
+    if (
+        (thorough or bundle in also)
+        and (data := storage.find(bundle)) is not None
+        and not seal.is_intact(data)
+    ):
+        damage.append(bundle)
     if not suspects:
         return damage
 
@@ -81,7 +90,9 @@ def _unsound(storage: Storage, expected: dict[str, ShardEntry | Stored], sizes: 
     return unsound
 
 
-def mark_used(storage: Storage, manifest: Manifest) -> None:
-    """For `gc`, which reads the file's time. A reader without the right to write goes unnoticed."""
+def mark_used(storage: Storage, manifest: Manifest) -> bool:
+    """For `gc`, which reads the file's time. False for a reader without the right to write."""
     with suppress(StorageError):
         storage.put(f"{manifest.folder}/{LAST_USED}", f"{time.time():.0f}\n".encode())
+        return True
+    return False

@@ -14,12 +14,14 @@ HELD_OUT_ROW = np.dtype(
 HeldOut = NDArray[np.void]
 
 
-def candidates(shard: Shard, choice: Choice, count: int, seed: int) -> HeldOut:
+def candidates(shard: Shard, choice: Choice, count: int, seed: int, taken: NDArray[np.uint64]) -> HeldOut:
+    """The shard's best `count`, apart from the contents that earlier sources have `taken`."""
     rows = view(shard.samples, choice)
     hashes = shard.samples.hashes[rows.samples]
     found = np.zeros(len(rows), HELD_OUT_ROW)
     found["row"], found["length"], found["hash"] = np.arange(len(rows)), rows.lengths, hashes
-    return _lowest(found, rows.samples, count, seed)
+    free = ~np.isin(hashes, taken)
+    return _lowest(found[free], rows.samples[free], count, seed)
 
 
 def merged(found: HeldOut, more: HeldOut, count: int, seed: int) -> HeldOut:

@@ -11,6 +11,7 @@ import msgspec
 from aios_ray.cache.selection import SELECTION_VERSION, LengthRule
 from aios_ray.job import Source
 from aios_ray.job.data import TrainOn
+from aios_ray.job.source import AMOUNTS
 from aios_ray.sources import Piece
 
 NAME = "[0-9a-f]{32}"
@@ -53,7 +54,7 @@ def first_of(name: str) -> str:
 
 def amount_of(source: Source) -> dict[str, float]:
     """The settings that choose among a source's rows."""
-    amount = source.model_dump(include={"fraction", "rows", "trained_tokens", "limit", "eval_rows"})
+    amount = source.model_dump(include={*AMOUNTS, "limit", "eval_rows"})
     return {name: value for name, value in amount.items() if value and (name, value) != ("fraction", 1)}
 
 

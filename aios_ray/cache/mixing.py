@@ -58,13 +58,17 @@ class Mixer:
 
     def hold_out(self, sources: Sequence[Sharded]) -> HeldOut:
         """Choose the held-out rows, and take their content out of every source."""
-        held_out = np.concatenate(
-            [self._held_out_of(number, source) for number, source in enumerate(sources)]
-        )
+        held_out = np.empty(0, HELD_OUT_ROW)
+        for number, source in enumerate(sources):
+            held_out = np.concatenate([held_out, self._held_out_of(number, source, held_out["hash"])])
         if len(held_out):
             self._choice = replace(self._choice, excluded=np.unique(held_out["hash"]))
             for source in sources:
+                before = sum(shard.whole.rows for shard in source.shards)
                 self._recount(source, range(len(source.shards)))
+                source.withheld = before - sum(
+                    shard.whole.rows + shard.held_out.rows for shard in source.shards
+                )
         return held_out
 
     def take_amount(self, source: Sharded) -> Amount:
@@ -80,8 +84,8 @@ class Mixer:
             passes, taken = divmod(wanted, rows)
         if passes > MAX_PASSES or not (passes or taken):
             raise AiosError(
-                f"The amount of {settings.path} takes its {rows:,} usable rows {passes:,} times. Set "
-                f"an amount between one row and {MAX_PASSES:,} times all of them."
+                f"The amount of {settings.path} comes to {passes * rows + taken:,} of its {rows:,} "
+                f"usable rows. Set an amount between one row and {MAX_PASSES:,} times all of them."
             )
         drawn = dict(self._ask(survey, source, taken=taken)) if taken else {}
         for position, found in drawn.items():
@@ -97,12 +101,14 @@ class Mixer:
             source.surveys[position] = found
             source.shards[position].whole = Count(found.rows, found.tokens)
 
-    def _held_out_of(self, number: int, source: Sharded) -> HeldOut:
+    def _held_out_of(self, number: int, source: Sharded, taken: np.ndarray) -> HeldOut:
         count, seed = source.listed.settings.eval_rows, self.request.seed
         best = np.empty(0, HELD_OUT_ROW)
         if not count:
             return best
-        for position, found in self._ask(partial(holdout.candidates, count=count, seed=seed), source):
+        for position, found in self._ask(
+            partial(holdout.candidates, count=count, seed=seed, taken=taken), source
+        ):
             found = found.copy()
             found["source"], found["shard"] = number, position
             best = holdout.merged(best, found, count, seed)

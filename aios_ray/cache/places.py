@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from aios_ray.cache.manifest import FileEntry, ShardEntry
 from aios_ray.cache.survey import Spot
 from aios_ray.sources import Part, Piece, locate, trace
+from aios_ray.sources.blocks.info import storable
 
 
 def parts_by_name(pieces: Iterable[Piece]) -> dict[str, Part]:
     """The files that are at hand. A file that was renamed since is found by its identity."""
     parts = [part for piece in pieces for part in piece.parts]
-    return {part.identity: part for part in parts} | {part.name: part for part in parts}
+    return {part.identity: part for part in parts} | {storable(part.name): part for part in parts}
 
 
 def describe(
@@ -20,5 +21,5 @@ def describe(
     file, place = files[position], before + spot.place
     for part in (parts or {}).get(file.name), (parts or {}).get(file.identity):
         if part and part.identity == file.identity:
-            return locate(part, place)
+            return storable(locate(part, place))
     return trace(file.name, file.identity, place) or f"{file.name}, {file.unit} {place}"

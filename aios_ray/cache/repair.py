@@ -12,7 +12,7 @@ from aios_ray.cache.build import statistics_file
 from aios_ray.cache.bundles import ensure_bundle, load_bundle, store_bundle
 from aios_ray.cache.dataset import Dataset
 from aios_ray.cache.health import find_damage
-from aios_ray.cache.manifest import STATISTICS, TOKENIZER, Manifest, SourceEntry
+from aios_ray.cache.manifest import STATISTICS, TOKENIZER, Manifest, SourceEntry, manifest_key
 from aios_ray.cache.request import Request
 from aios_ray.cache.selection import Choice
 from aios_ray.cache.shard import DamagedShard
@@ -58,7 +58,10 @@ def repair(
             step = Step(storage.uri, witness, Choice(manifest.rule, counted_share=_NO_HASHES))
             run_pieces(step, tasks, set(), run_tasks, tally, status)
         tally.reused = len(shards) - tally.built
-        return find_damage(storage, manifest, thorough=False, also=damage), tally
+        left = find_damage(storage, manifest, thorough=False, also=damage)
+        if left == [manifest_key(manifest.key)]:  # It was removed after the caller read it.
+            storage.create(left.pop(), manifest.encoded())
+        return left, tally
 
 
 def beyond_repair(storage: Storage, manifest: Manifest, damage: Sequence[str]) -> DamagedShard:

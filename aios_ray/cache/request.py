@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from aios_ray.cache import keys
@@ -94,11 +95,10 @@ def request_of(job: Job, run_tasks: RunTasks = run_directly, dry_run: bool = Fal
     # The tokenizer comes first: a wrong name should stop the job before any file is moved into blocks.
     trusted = bool(job.model and job.model.trust_remote_code)
     tokenizer = find_tokenizer(*job.tokenizer_origin, job.tokenizer, trusted)
-    data, sources = job.data, []
-    for source in data.sources:
-        recipe = keys.Recipe(
-            tokenizer.digest, reader_options(source), data.train_on, job.tokenizer.engine, TRANSFORM_VERSION
-        )
+    data = job.data
+
+    def listed(source: Source) -> Listed:
+        reader, engine = reader_options(source), job.tokenizer.engine
         pieces = list_pieces(
             source,
             auto_preprocess=data.auto_preprocess,
@@ -106,6 +106,12 @@ def request_of(job: Job, run_tasks: RunTasks = run_directly, dry_run: bool = Fal
             storage=job.storage,
             run_tasks=run_tasks,
         )
-        sources.append(Listed(source, recipe, pieces))
+        return Listed(
+            source, keys.Recipe(tokenizer.digest, reader, data.train_on, engine, TRANSFORM_VERSION), pieces
+        )
+
+    # Directories first, since making their blocks moves files that another source may name.
+    directories = {n: listed(source) for n, source in enumerate(data.sources) if Path(source.path).is_dir()}
+    sources = [directories.get(n) or listed(source) for n, source in enumerate(data.sources)]
     rule = LengthRule(data.max_seq_length, data.overlong)
     return Request(open_storage(job.storage), tokenizer, sources, rule, data.seed)

@@ -13,6 +13,7 @@ from aios_ray.cache.manifest import Count, FileEntry, ShardEntry
 from aios_ray.cache.request import Listed, Request
 from aios_ray.cache.step import Made, PieceTask, Step
 from aios_ray.cache.survey import Survey
+from aios_ray.sources.blocks.info import storable
 from aios_ray.tasks import RunTasks
 
 _BYTES_A_SECOND = {"auto": 14e6, "reference": 2e6}
@@ -28,6 +29,8 @@ class Sharded:
     files: list[FileEntry] = field(default_factory=list)
     shards: list[ShardEntry] = field(default_factory=list)
     surveys: list[Survey] = field(default_factory=list)
+    withheld: int = 0
+    """Rows in neither split, because they repeat or continue a held-out one."""
     pieces_done: int = 0
     samples: int = 0
     _lines_before: int = 0
@@ -59,7 +62,7 @@ class Sharded:
         parts = []
         for part in task.piece.parts:
             if not part.continues:
-                self.files.append(FileEntry(part.name, part.identity, part.unit))
+                self.files.append(FileEntry(storable(part.name), part.identity, part.unit))
                 self._lines_before = 0
             parts.append((len(self.files) - 1, self._lines_before))
         self._lines_before += (shards[-1].header.units or [0])[-1]

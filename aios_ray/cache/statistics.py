@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from itertools import islice
 from typing import Any
 
 from aios_ray import console
 from aios_ray.cache import keys
+from aios_ray.cache.audit import audit_warnings
+from aios_ray.cache.manifest import Manifest
 from aios_ray.cache.mixing import Amount
 from aios_ray.cache.places import describe
 from aios_ray.cache.request import Request
@@ -14,6 +17,7 @@ from aios_ray.cache.selection import HELD_OUT
 from aios_ray.cache.sharding import Sharded
 from aios_ray.cache.survey import SHOWN_BAD_SAMPLES, Survey
 from aios_ray.errors import AiosError
+from aios_ray.sources.blocks.info import storable
 
 STATISTICS_FORMAT = 1
 
@@ -25,6 +29,7 @@ _COUNTS = ("rows", "tokens", "trained_tokens")
 def reading_of(request: Request, source: Sharded) -> Statistics:
     """What came of a source's samples, before any amount is taken."""
     dropped = sum((Counter(survey.dropped) for survey in source.surveys), Counter())
+    dropped += Counter({"copy or rest of a held-out sample": source.withheld})
     bad_samples = (
         {
             "place": describe(source.files, shard, bad.spot, request.parts),
@@ -35,7 +40,7 @@ def reading_of(request: Request, source: Sharded) -> Statistics:
         for bad in survey.bad_samples
     )
     return {
-        "name": source.listed.settings.path,
+        "name": storable(source.listed.settings.path),
         "content": source.listed.content,
         "amount": keys.amount_of(source.listed.settings),
         "files": len(source.files),
@@ -64,6 +69,30 @@ def check_source(source: Statistics, max_bad_fraction: float) -> None:
             f"{name} gives no row to train on ({why or 'it holds no sample'}). "
             "Check its data, its eval_rows and data.max_seq_length."
         )
+
+
+def as_named_by(request: Request, manifest: Manifest) -> Statistics:
+    """The stored statistics name the paths of whoever built the dataset. This gives them the request's."""
+    names = {}
+    for source, entry, stored in zip(
+        request.sources, manifest.sources, manifest.statistics["sources"], strict=True
+    ):
+        names[stored["name"]] = storable(source.settings.path)
+        files = (part.name for piece in source.pieces for part in piece.parts if not part.continues)
+        names |= {file.name: storable(name) for file, name in zip(entry.files, files, strict=False)}
+
+    def renamed(place: str) -> str:
+        old = max((name for name in names if place.startswith(name)), key=len, default="")
+        return names.get(old, "") + place.removeprefix(old)
+
+    statistics = deepcopy(manifest.statistics)
+    for source, stored in zip(request.sources, statistics["sources"], strict=True):
+        stored["name"] = storable(source.settings.path)
+        for bad in stored["bad_samples"]:
+            bad["place"] = renamed(bad["place"])
+    for finding in statistics["audit"].values():
+        finding["example"] = renamed(finding["example"])
+    return statistics | {"warnings": audit_warnings(statistics["audit"])}
 
 
 def warnings_of(statistics: Statistics) -> Iterator[str]:

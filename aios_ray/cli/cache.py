@@ -57,7 +57,8 @@ def verify(
     from aios_ray.pipeline.upkeep import verify_datasets
 
     common.divert_chatter()
-    reports = verify_datasets(common.named_storage(storage), keys or [], repair)
+    place = common.named_storage(storage)
+    reports = verify_datasets(place, keys or [], repair)
     lines = []
     for report in reports:
         lines.append(f"{report['key']}: {'ok' if report['ok'] else 'DAMAGED'}")
@@ -65,7 +66,9 @@ def verify(
         lines += [f"  {report['error']}"] if report["error"] else []
     damaged = sum(not report["ok"] for report in reports)
     common.show(
-        {"ok": not damaged, "datasets": reports}, "\n".join(lines) or "There are no datasets.", as_json
+        {"ok": not damaged, "datasets": reports},
+        "\n".join(lines) or f"There are no datasets in {place.uri}.",
+        as_json,
     )
     if damaged:
         way_out = "`aios cache rm KEY` removes one." if repair else "Add --repair to make their files again."
@@ -121,7 +124,7 @@ def _bytes(size: str) -> int:
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
     try:
-        if not re.fullmatch(r"[\d.]+ ?[A-Za-z]*", size):  # pydantic would read `1,000GB` as one byte.
+        if not re.fullmatch(r"[\d.]+ ?[A-Za-z]+|0", size):  # pydantic reads `500` and `1,000GB` as bytes.
             raise ValueError
         return TypeAdapter(ByteSize).validate_python(size + "B" * size.endswith("i"))
     except (ValidationError, ValueError):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from aios_ray import console, folders
+from aios_ray.errors import UsageError
 
 if TYPE_CHECKING:
     from aios_ray.job import Job
@@ -38,25 +39,24 @@ _stdout: TextIO | None = None
 log_file: Path | None = None
 
 
-def with_flags(overrides: list[str] | None, no_auto_preprocess: bool) -> list[str]:
-    """The overrides, with the flags that stand for one."""
-    return [*(overrides or []), *(["data.auto_preprocess=false"] if no_auto_preprocess else [])]
-
-
 def start_job(job_file: str, overrides: list[str] | None, no_auto_preprocess: bool) -> "Job":
     """Load the job, and send the libraries' output to the log from here on."""
     from aios_ray.job import load_job
 
-    job = load_job(job_file, with_flags(overrides, no_auto_preprocess))
+    flags = ["data.auto_preprocess=false"] if no_auto_preprocess else []
+    job = load_job(job_file, [*(overrides or []), *flags])
     divert_chatter()
     return job
 
 
 def named_storage(location: str | None) -> "Storage":
     """What `--storage` stands for."""
-    from aios_ray.storage import open_storage
+    from aios_ray.storage import Directory, open_storage
 
-    return open_storage(location or folders.default_storage())
+    storage = open_storage(location or folders.default_storage())
+    if location and isinstance(storage, Directory) and not storage.root.is_dir():
+        raise UsageError(f"There is no directory {storage.uri}. Correct --storage.")
+    return storage
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -64,6 +64,12 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[console.printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def can_show(characters: str) -> bool:
+    """Whether standard output's encoding has them all."""
+    encoding = (_stdout or sys.stdout).encoding
+    return characters.encode(encoding, "ignore").decode(encoding) == characters
 
 
 def show(result: Mapping[str, Any], summary: str, as_json: bool) -> None:
@@ -87,7 +93,9 @@ def divert_chatter() -> None:
     with log_file.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-            ours.append(os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace"))
+            ours.append(
+                os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="backslashreplace")
+            )
             os.dup2(log.fileno(), stream.fileno())
     _stdout = ours[0]
     console.use_stream(ours[1])

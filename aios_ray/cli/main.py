@@ -1,5 +1,6 @@
 """The `aios` command: its subcommands, and how a failure reaches the user."""
 
+import gc
 import io
 import os
 import signal
@@ -54,6 +55,9 @@ def _terminate(number: int, _frame: object) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    gc.set_threshold(
+        100_000
+    )  # A piece is many small objects without cycles, which the default rescans often.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -52,11 +52,11 @@ def inspect(
 ) -> None:
     """Show rows with their trained tokens marked, and where each came from."""
     from aios_ray.cluster.session import Session
-    from aios_ray.pipeline.inspect import inspect, summary
+    from aios_ray.pipeline.inspect import ASCII_MARKS, MARKS, inspect, summary
 
     if row is not None and step is not None:
         raise UsageError("--row and --step each choose the rows. Give only one.")
     job = common.start_job(job_file, overrides, no_auto_preprocess)
     with Session(job.data.executor) as session:
         result = inspect(job, session, row, step)
-    common.show(result, summary(result), as_json)
+    common.show(result, summary(result, MARKS if common.can_show(MARKS) else ASCII_MARKS), as_json)

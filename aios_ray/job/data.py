@@ -10,6 +10,8 @@ from aios_ray.job.source import Source
 TrainOn = Literal["assistant", "last_assistant", "all"]
 Overlong = Literal["auto", "truncate", "drop"]
 
+SHAPING = ("max_seq_length", "overlong", "train_on", "seed")
+"""The settings of `data` that a finished dataset has built in."""
 TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
 
@@ -34,7 +36,7 @@ class TokenizerSettings(Section):
     def _template_file(cls, value: object, info: ValidationInfo) -> object:
         if isinstance(value, str) and value.lower().endswith(TEMPLATE_SUFFIXES):
             return from_job_folder(value, info)
-        return "tokenizer_default" if value is None else value
+        return value
 
     @field_validator("template_args")
     @classmethod
@@ -89,7 +91,7 @@ class DataSettings(Section):
             raise ValueError("sources and key both name the data; keep one")
         if not self.sources and not self.key:
             raise ValueError("there is no data; list files under sources, such as `- path: chat.jsonl`")
-        shaping = {"max_seq_length", "overlong", "train_on", "seed"} & self.model_fields_set
+        shaping = self.model_fields_set.intersection(SHAPING)
         if self.key and shaping:
             raise ValueError(f"key names a finished dataset, so {min(shaping)} has no effect; remove it")
         return self

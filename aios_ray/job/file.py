@@ -3,7 +3,7 @@
 import difflib
 import re
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,17 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 
 from aios_ray.errors import UsageError
+from aios_ray.job.data import SHAPING
 from aios_ray.job.root import Job
+from aios_ray.job.source import AMOUNTS
 from aios_ray.storage import StorageError, open_storage
 
 MAX_JOB_BYTES = 1 << 20
 MAX_JOB_VALUES = 100_000
 MAX_JOB_DEPTH = 32
+
+_YAML_VALUE = re.compile(r"""[\[{"'].*|[+.]?[\w.+-]*""", re.DOTALL)
+"""An override's value is YAML if it is a list, a mapping, quoted or one word. Else it is plain text."""
 
 Place = tuple[int | str, ...]
 
@@ -129,7 +134,8 @@ def _override(settings: dict[str, Any], override: str) -> Place:
                 f"Name an entry by its position from 0, such as {dotted((*place[:depth], 0))}."
             )
         if depth == len(place) - 1:
-            node[part] = _parse(text, override)
+            node[part] = _parse(text, override) if _YAML_VALUE.fullmatch(text) else text
+            _drop_replaced(settings, node, place)
             break
         child = node[part] if isinstance(node, list) else node.get(part)
         if isinstance(child, str) and isinstance(node, list):
@@ -138,6 +144,22 @@ def _override(settings: dict[str, Any], override: str) -> Place:
             node[part] = {}
         node = node[part]
     return place
+
+
+def _drop_replaced(settings: dict[str, Any], section: Any, place: Place) -> None:
+    """An override replaces the file's other ways of saying the same, which would conflict with it."""
+    if isinstance(section, list) or section[place[-1]] is None:
+        return
+    replaced: Iterable[str] = ()
+    if place == ("data", "key"):
+        replaced = ("sources", *SHAPING)
+        settings.pop("tokenizer", None)
+    elif place == ("data", "sources"):
+        replaced = ("key",)
+    elif place[:2] == ("data", "sources") and place[-1] in AMOUNTS:
+        replaced = set(AMOUNTS) - {place[-1]}
+    for name in replaced:
+        section.pop(name, None)
 
 
 def _origin(place: Place, overridden: dict[Place, str]) -> str | None:

@@ -1,6 +1,6 @@
 """The job as a whole."""
 
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
@@ -23,14 +23,6 @@ class Job(Section):
     data: DataSettings
     train: TrainSettings = Field(default_factory=TrainSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_empty_sections(cls, value: Any) -> Any:
-        """A section whose lines are all commented out is null in YAML."""
-        if isinstance(value, dict):
-            return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
-        return value
 
     @model_validator(mode="after")
     def _one_tokenizer(self) -> Self:

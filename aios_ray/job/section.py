@@ -3,9 +3,18 @@
 import os
 import posixpath
 from pathlib import Path
+from types import NoneType
 from typing import Annotated, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from aios_ray.storage import is_uri
 
@@ -21,6 +30,17 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, values: object) -> object:
+        """Unless null means something of its own. A section whose lines are all commented out is null too."""
+        if not isinstance(values, dict):
+            return values
+        never_null = {
+            n for n, field in cls.model_fields.items() if NoneType not in get_args(field.annotation)
+        }
+        return {name: value for name, value in values.items() if value is not None or name not in never_null}
 
     @field_validator("*", mode="before")
     @classmethod

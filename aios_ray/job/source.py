@@ -13,6 +13,7 @@ Column = Literal[
     "instruction", "output", "question", "answer", "conversations",
 ]  # fmt: skip
 
+AMOUNTS = ("fraction", "rows", "trained_tokens")
 COLUMN_SYNONYMS = {
     "instruction": "prompt",
     "question": "prompt",
@@ -82,7 +83,7 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _one_amount(self) -> Self:
-        given = [name for name in ("fraction", "rows", "trained_tokens") if getattr(self, name) is not None]
+        given = [name for name in AMOUNTS if getattr(self, name) is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each set the amount; keep one")
         return self

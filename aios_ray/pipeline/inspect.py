@@ -14,7 +14,9 @@ from aios_ray.pipeline.prepare import prepare
 
 _DEFAULT_ROWS = 3
 
-LEGEND = "Trained tokens stand in « », ¦ ends a token, and ↵ is a line break."
+MARKS = "«»¦↵"
+"""The start and the end of trained tokens, the end of a token, and a line break."""
+ASCII_MARKS = "{}^$"
 
 
 def inspect(job: Job, session: Session, row: int | None = None, step: int | None = None) -> dict[str, Any]:
@@ -47,23 +49,22 @@ def inspect(job: Job, session: Session, row: int | None = None, step: int | None
     return {"key": dataset.key, "step": step, "rows": [entry | shown[entry["row"]] for entry in wanted]}
 
 
-def summary(result: dict[str, Any]) -> str:
-    blocks = [LEGEND]
+def summary(result: dict[str, Any], marks: str) -> str:
+    blocks = ["Trained tokens stand in {} {}, {} ends a token, and {} is a line break.".format(*marks)]
     for row in result["rows"]:
         sequence = f", in sequence {row['sequence']} of step {result['step']}" if "sequence" in row else ""
         counts = f"{console.count(len(row['tokens']), 'token')}, {sum(row['trained']):,} trained"
-        blocks.append(f"Row {row['row']}{sequence}: {row['place']} ({counts})\n{_marked(row)}")
+        blocks.append(f"Row {row['row']}{sequence}: {row['place']} ({counts})\n{_marked(row, marks)}")
     return "\n\n".join(blocks)
 
 
-def _marked(row: dict[str, Any]) -> str:
+def _marked(row: dict[str, Any], marks: str) -> str:
+    """Where the text itself holds one of the marks, a backslash goes before it."""
+    opening, closing, boundary, line_break = marks
+    spelling = {ord("\n"): line_break, **{ord(mark): f"\\{mark}" for mark in marks}}
     runs = []
     for trained, tokens in groupby(zip(row["tokens"], row["trained"], strict=True), lambda token: token[1]):
-        text = "".join(f"{_escaped(token)}¦" for token, _ in tokens)
-        runs.append(f"«{text}»" if trained else text)
-    return re.sub(r"↵¦»?", "\\g<0>\n", "".join(runs)).rstrip("\n")
-
-
-def _escaped(token: str) -> str:
-    """Where the text itself holds one of the marks, a backslash goes before it."""
-    return token.translate({ord("\n"): "↵", **{ord(mark): f"\\{mark}" for mark in "«»¦↵"}})
+        text = "".join(token.translate(spelling) + boundary for token, _ in tokens)
+        runs.append(opening + text + closing if trained else text)
+    line_end = f"{re.escape(line_break + boundary + closing)}?"
+    return re.sub(line_end, "\\g<0>\n", "".join(runs)).rstrip("\n")

@@ -11,6 +11,7 @@ from aios_ray.cache.health import find_damage
 from aios_ray.cache.manifest import require_manifest
 from aios_ray.cache.request import Request, request_of
 from aios_ray.job import Job
+from aios_ray.pipeline.prepare import checked_statistics
 from aios_ray.runs.memory import memory_per_gpu
 from aios_ray.storage import open_storage
 
@@ -25,13 +26,22 @@ def plan(job: Job) -> dict[str, Any]:
         length = dataset.max_seq_length
     else:
         request = request_of(job, dry_run=True)
-        manifest, length = request.stored_manifest(), job.data.max_seq_length
+        manifest, length = (
+            None if _awaits_blocks(request) else request.stored_manifest(),
+            job.data.max_seq_length,
+        )
+        if manifest:
+            checked_statistics(job, request, manifest)
         result = _hit(job, Dataset(storage, manifest)) if manifest else _miss(job, request)
     if job.model:
         memory = memory_per_gpu(job, length)
         result |= {"parameters": memory.parameters, "memory_per_gpu_bytes": memory.total_bytes}
         result["estimated"].append("memory_per_gpu_bytes")
     return result
+
+
+def _awaits_blocks(request: Request) -> bool:
+    return any(part.file.awaits_blocks for part in request.parts.values())
 
 
 def _hit(job: Job, dataset: Dataset) -> dict[str, Any]:
@@ -58,14 +68,19 @@ def _miss(job: Job, request: Request) -> dict[str, Any]:
         forecast,
     )  # It loads the tokenizing engines, which a hit does not need.
 
-    expected = vars(forecast(request))
-    return {
-        "key": request.key,
-        "status": "miss",
-        "why": explain_miss(request),
-        **expected,
-        "steps": _rough_steps(job, expected, job.data.max_seq_length),
-        "estimated": [*_COUNTS, *([] if job.train.max_steps else ["steps"])],
+    expected = vars(forecast(request, job.data.max_bad_fraction))
+    result = {"key": request.key, "status": "miss", **expected}
+    result["steps"] = _rough_steps(job, expected, job.data.max_seq_length)
+    estimated = [*_COUNTS, *([] if job.train.max_steps else ["steps"])]
+    if not _awaits_blocks(request):
+        return result | {"why": explain_miss(request), "estimated": estimated}
+    why = (
+        "The key follows from blocks that are not made yet. Those that come out as before keep their shards."
+    )
+    return result | {
+        "key": None,
+        "why": why,
+        "estimated": ["status", "pieces_left", "bytes_left", *estimated],
     }
 
 
@@ -79,10 +94,11 @@ def summary(result: dict[str, Any]) -> str:
     def about(name: str) -> str:
         return "about " if name in result["estimated"] else ""
 
-    lines = [f"Dataset {result['key']}: {result['status']}. {result['why']}".strip()]
+    title = f"Dataset {result['key']}" if result["key"] else "The dataset"
+    lines = [f"{title}: {'probably a ' * bool(about('status'))}{result['status']}. {result['why']}".strip()]
     if result["status"] == "miss":
         lines.append(
-            f"To tokenize: {console.count(result['pieces_left'], 'piece')} "
+            f"To tokenize: {about('pieces_left')}{console.count(result['pieces_left'], 'piece')} "
             f"({console.size(result['bytes_left'])}); {result['pieces_stored']:,} already stored"
         )
     lines += [

@@ -14,10 +14,10 @@ from aios_ray.cache.repair import beyond_repair
 from aios_ray.cache.repair import repair as repair_files
 from aios_ray.cache.request import Request, request_of
 from aios_ray.cache.sharding import Tally
-from aios_ray.cache.statistics import check_source, warnings_of
+from aios_ray.cache.statistics import Statistics, as_named_by, check_source, warnings_of
 from aios_ray.cluster.session import Session
 from aios_ray.job import Job
-from aios_ray.storage import open_storage
+from aios_ray.storage import Storage, open_storage
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,12 @@ class Prepared:
     status: Literal["hit", "built"]
     shards_built: int
     shards_reused: int
+    statistics: Statistics
     request: Request | None
     """None where the job names a key in place of sources."""
 
     def result(self) -> dict[str, Any]:
-        statistics = self.dataset.statistics()
+        statistics = self.statistics
         return {
             "key": self.dataset.key,
             "status": self.status,
@@ -64,29 +65,50 @@ def prepare(job: Job, session: Session, repair: bool = False) -> Prepared:
     request = None if job.data.key else request_of(job, session.run_tasks)
     manifest = request.stored_manifest() if request else require_manifest(storage, job.data.key or "")
     tally = None
-    if manifest and (damage := find_damage(storage, manifest, thorough=repair)):
-        damage, tally = repair_files(storage, manifest, damage, session.run_tasks, request)
-        if damage and (request is None or not all(key.startswith(manifest.folder) for key in damage)):
-            raise beyond_repair(storage, manifest, damage)
-        if damage:  # What lies beside the manifest is worked out from the shards, along with a new manifest.
-            storage.delete([manifest_key(manifest.key)])
-            manifest = None
+    if manifest:
+        manifest, tally = made_whole(storage, manifest, request, session, thorough=repair)
     if manifest is None:
         assert request
         manifest, tally = _build_once(request, job.data.max_bad_fraction, session)
 
-    if request:
-        for source in manifest.statistics["sources"]:
-            check_source(source, job.data.max_bad_fraction)
-    for warning in warnings_of(manifest.statistics):
+    statistics = checked_statistics(job, request, manifest)
+    for warning in warnings_of(statistics):
         console.warn(warning)
-    mark_used(storage, manifest)
     dataset = Dataset(storage, manifest)
     if tally is None:
-        return Prepared(dataset, "hit", 0, len(manifest.shards()), request)
+        return Prepared(dataset, "hit", 0, len(manifest.shards()), statistics, request)
     if tally.engines["disagreed"]:
         console.warn("A fast engine differed from the reference, which therefore made those shards.")
-    return Prepared(dataset, "built", tally.built, tally.reused, request)
+    return Prepared(dataset, "built", tally.built, tally.reused, statistics, request)
+
+
+def made_whole(
+    storage: Storage, manifest: Manifest, request: Request | None, session: Session, thorough: bool = False
+) -> tuple[Manifest | None, Tally | None]:
+    """Claim a stored dataset, and repair it if need be. No manifest comes back if it must be built anew."""
+    if mark_used(storage, manifest):
+        claims.wait_for_gc(storage)
+    damage = find_damage(storage, manifest, thorough)
+    if not damage:
+        return manifest, None
+    damage, tally = repair_files(storage, manifest, damage, session.run_tasks, request)
+    if not damage:
+        return manifest, tally
+    if request is None or not all(key.startswith(manifest.folder) for key in damage):
+        raise beyond_repair(storage, manifest, damage)
+    # What lies beside the manifest is worked out from the shards, along with a new manifest.
+    storage.delete([manifest_key(manifest.key)])
+    return None, None
+
+
+def checked_statistics(job: Job, request: Request | None, manifest: Manifest) -> Statistics:
+    """`max_bad_fraction` is not part of the key, so a stored dataset may be too bad for this job."""
+    if request is None:
+        return manifest.statistics
+    statistics = as_named_by(request, manifest)
+    for source in statistics["sources"]:
+        check_source(source, job.data.max_bad_fraction)
+    return statistics
 
 
 def _build_once(request: Request, max_bad_fraction: float, session: Session) -> tuple[Manifest, Tally | None]:

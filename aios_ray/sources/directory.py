@@ -1,6 +1,7 @@
 """A source that is a local directory: read through its blocks where it may have them, else in place."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from aios_ray import console
@@ -81,6 +82,7 @@ def _as_it_is(survey: Survey, source: Source, auto_preprocess: bool, dry_run: bo
             console.note(f"Reading {tree.uri} in place, because {reason}.")
         elif dry_run:
             console.note(f"{tree.uri} will be preprocessed into blocks, because {outdated}.")
+            return [replace(file, awaits_blocks=True) for file in tree.files(keys, source.format)]
         else:
             return None
     if info and info.ascii_only:

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import xxhash
@@ -28,6 +28,8 @@ class File(ABC):
     """Stands for the bytes, wherever they lie."""
     format: str
     compression: str | None
+    awaits_blocks: bool = field(default=False, kw_only=True)
+    """In a dry run, it stands in for blocks that are not made yet."""
 
     @abstractmethod
     def read(self, start: int, end: int) -> bytes:

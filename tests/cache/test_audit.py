@@ -4,6 +4,8 @@ import pytest
 
 from aios_ray.cache import request
 from aios_ray.errors import AiosError
+from aios_ray.job import load_job
+from aios_ray.pipeline.plan import plan
 from aios_ray.sources import pieces
 from tests.lab import CHATML, chats
 from tests.support import OLMO2, chat, downloaded, shared
@@ -28,7 +30,7 @@ def test_clean_data_gets_no_warning(lab, capsys):
         ("special_token", chat("say <|end|> now", "no"), CHATML, "special token"),
         ("reasoning_stripped", chat("a", "<think>hmm</think>b"), STRIPS_REASONING, "strips the reasoning"),
         ("left_out", {"messages": [*chat("a")["messages"], CALL]}, CHATML, "tool call"),
-        ("duplicate", chats(9)[4], CHATML, "exactly repeat"),
+        ("duplicate", chats(9)[4], CHATML, "the same content"),
         ("no_end_marker", chat("a", "b", "c", "d"), "simple_chat", "no end marker"),
     ],
 )
@@ -90,3 +92,32 @@ def test_bad_samples_are_counted_and_placed_across_pieces(lab, monkeypatch):
         ):
             lab.prepare("chat.jsonl", max_bad_fraction=0.005, seed=seed)
     assert len([key for key in lab.keys("datasets") if key.endswith("manifest.json")]) == 1
+
+
+def test_a_hit_speaks_of_this_jobs_files(lab):
+    path = lab.write("old/a.jsonl", [*chats(200), chats(1)[0], chat("Hello?")])
+    lab.prepare("old/*.jsonl")
+    (lab.folder / "new").mkdir()
+    path = path.rename(lab.folder / "new/b.jsonl")
+    prepared = lab.prepare("new/*.jsonl")
+    bad, duplicate = prepared.result()["warnings"]
+    assert (prepared.status, "old/" in bad + duplicate) == ("hit", False)
+    assert (f"{path}, line 202" in bad, f"{path}, line 201" in duplicate) == (True, True)
+    with pytest.raises(AiosError, match=r"new/b\.jsonl, line 202"):
+        plan(load_job(lab.job_file("new/*.jsonl", max_bad_fraction=0)))
+
+
+def test_plan_warns_of_a_source_that_will_stop_the_job(lab, capsys):
+    lab.write("chat.jsonl", [*chats(5), chat("Hello?")])
+    assert plan(load_job(lab.job_file("chat.jsonl")))["rows"] == 5
+    assert "will probably stop the job: of about 6 samples, 1 are bad" in capsys.readouterr().err
+
+
+def test_a_file_name_that_is_not_unicode(lab):
+    lab.write("data/caf\udce9.jsonl", chats(1) * 2)
+    for status in ("built", "hit"):
+        result = lab.prepare().result()
+        assert (result["status"], result["warnings"][0].endswith("caf\\udce9.jsonl, line 2.")) == (
+            status,
+            True,
+        )

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import aios_ray
 from aios_ray.cache import claims, collect
 from aios_ray.cache.mixing import Mixer
 from aios_ray.errors import AiosError
@@ -119,3 +120,21 @@ def test_a_build_waits_for_a_gc_that_has_already_looked(lab):
         looked.wait()
         prepared = lab.prepare()
     assert (removal.result().shards, prepared.shards_built, len(list(prepared.dataset))) == (3, 3, 60)
+
+
+def test_a_hit_that_gc_has_already_condemned_is_made_again(lab, monkeypatch):
+    lab.write_files()
+    key, decided, finish = lab.prepare().dataset.key, threading.Event(), collect._Sweep.finish
+
+    def finish_once_a_job_has_hit(*arguments):
+        decided.set()
+        wait_until(lambda: lab.storage.head(f"datasets/{key}/last_used"), "the hit")
+        return finish(*arguments)
+
+    monkeypatch.setattr(collect._Sweep, "finish", finish_once_a_job_has_hit)
+    with ThreadPoolExecutor() as pool:
+        removal = pool.submit(gc, lab, max_bytes=0)
+        decided.wait()
+        prepared = lab.prepare()
+    assert (removal.result().datasets, prepared.shards_built) == ([key], 3)
+    assert len(list(aios_ray.open_dataset(key, lab.location))) == 60

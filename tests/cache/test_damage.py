@@ -76,11 +76,12 @@ def test_any_other_spoiled_file_is_made_again(lab):
     rows = lab.rows(HOLDING_OUT)
     files = [key for key in lab.keys("datasets") if not key.endswith("last_used")]
     assert len(files) == 6
-    for spoiled in [*([key] for key in files), [*files, *lab.keys("tokenizers")]]:
+    for spoiled in [*([key] for key in [*files, *lab.keys("tokenizers")]), [*files, *lab.keys("tokenizers")]]:
         for key in spoiled:
             lab.flip_bit(key)
         assert [report["ok"] for report in verify_datasets(lab.storage, [], mend=False)] == [False], spoiled
-        assert lab.rows(HOLDING_OUT) == rows
+        # A hit does not look at the bundle, which only builders read.
+        assert lab.rows(HOLDING_OUT, repair=spoiled[0].endswith(".zip")) == rows
         assert [report["ok"] for report in verify_datasets(lab.storage, [], mend=False)] == [True], spoiled
 
 

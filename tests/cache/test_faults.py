@@ -145,7 +145,7 @@ def test_a_hit_makes_no_request_for_a_shard(s3_lab, proxy):
     s3_lab.prepare()
     proxy.requests.clear()
     assert s3_lab.prepare().status == "hit"
-    assert [method for method, _ in proxy.requests] == ["GET", "GET", "GET", "PUT"]
+    assert [method for method, _ in proxy.requests] == ["GET", "PUT", "GET", "GET", "GET"]
 
 
 @pytest.mark.parametrize("kind", ["lab", "s3_lab"])

@@ -157,5 +157,6 @@ def test_a_miss_explains_itself(lab):
     assert "the amount, limit or hold-out of" in why("data.sources.0.rows=5")
     lab.write_files(files=40, rows=2)
     assert why().endswith(": 2 of 40 files are new; 38 reused.")
+    assert why("data.train_on=last_assistant").endswith("2 of 40 files are new; 0 reused.")
     prepared = lab.prepare()
     assert (prepared.shards_built, prepared.shards_reused) == (2, 38)

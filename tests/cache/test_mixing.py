@@ -107,9 +107,11 @@ def test_held_out_rows_leave_every_source_and_every_copy(lab, everything):
     training = ids(checked(lab, *sources))
     dataset = aios_ray.open_dataset(lab.prepare(*sources).dataset.key, lab.location, split="eval")
     held_out = ids(dataset)
-    assert (len(held_out), len(set(held_out[:30])), len(set(held_out[30:]))) == (33, 30, 3)
+    assert len(held_out) == len(set(held_out)) == 33
     assert dataset.trained_tokens == sum(map(trained, dataset))
     assert training == [row for row in ids(everything + everything[:25] * 2) if row not in held_out]
+    dropped = dataset.statistics()["dropped"]
+    assert dropped == {"copy or rest of a held-out sample": 150 - 33 - len(training)}
     assert len(checked(lab, sources[0] | {"fraction": 0.5})) == 35
 
 

@@ -35,7 +35,7 @@ def test_upkeep_from_the_command_line(lab):
 
 def test_ages_and_sizes():
     assert [_seconds(age) for age in ("30d", "1.5h", "0")] == [30 * 86400, 5400, 0]
-    assert [_bytes(size) for size in ("500GB", "2TiB", "1Gi", "1.5 kb", "7")] == [
+    assert [_bytes(size) for size in ("500GB", "2TiB", "1Gi", "1.5 kb", "7B")] == [
         5e11,
         2 << 40,
         1 << 30,
@@ -47,6 +47,7 @@ def test_ages_and_sizes():
         (_seconds, "-1d"),
         (_bytes, "1,000GB"),
         (_bytes, "big"),
+        (_bytes, "500"),
         (_bytes, "3 cows"),
     ]:
         with pytest.raises(UsageError):

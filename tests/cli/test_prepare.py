@@ -112,7 +112,9 @@ def test_plan_writes_nothing_and_marks_its_estimates(lab):
     job = lab.job_file({"path": "data", "fraction": 1.5}, max_seq_length=64)
     before = sorted(lab.folder.rglob("*"))
     miss = aios_json("plan", job, "--no-auto-preprocess")
-    assert "Rows: about 450" in aios("plan", job).stdout
+    before_blocks = aios("plan", job).stdout
+    assert before_blocks.startswith("The dataset: probably a miss.")
+    assert "Rows: about 450" in before_blocks
     assert (sorted(lab.folder.rglob("*")), lab.keys("")) == (before, [])
     assert (miss["status"], miss["pieces_left"], miss["estimated"]) == (
         "miss",
@@ -144,6 +146,9 @@ def test_inspect_marks_trained_tokens_and_traces_rows_through_blocks(lab):
     assert "assistant¦↵¦\n«the¦ dog¦<|end|>¦↵¦»" in shown
     assert "\\«" in shown
     assert "\x1b" not in shown
+    assert (
+        "{the^ dog^<|end|>^$^}" in aios("inspect", job, "--row", 31, env={"PYTHONIOENCODING": "ascii"}).stdout
+    )
 
     steps = [
         aios_json("inspect", job, "train.global_batch_sequences=5", "--step", step)["rows"] for step in (1, 2)

@@ -56,6 +56,19 @@ def test_overrides(load):
     }
 
 
+def test_an_override_replaces_what_it_would_conflict_with(load):
+    full = JOB + "      fraction: 1.0\n  seed: 1\n  key: null\ntokenizer: {add_bos: true}\n"
+    assert load(full, "data.key=abcdef") == load("model: {name_or_path: org/model}\ndata: {key: abcdef}")
+    assert load(full, "data.sources.0.rows=5").data.sources[0].fraction is None
+    job = load(full, "data.seed=null", "train.max_grad_norm=null")
+    assert (job.data.seed, job.train.max_grad_norm) == (42, None)
+
+
+@pytest.mark.parametrize("name", ["run #2.jsonl", "*.jsonl", "a: b.txt", "@é!.txt", "007"])
+def test_a_path_in_an_override_stays_text(load, tmp_path, name):
+    assert load(JOB, f"data.sources.0.path={name}").data.sources[0].path == str(tmp_path / name)
+
+
 @pytest.mark.parametrize("revision", ["1234567", "0123456", "12345e6", "1.10", "2026-01-01"])
 def test_a_name_that_looks_like_a_number_stays_as_written(load, revision):
     assert load(JOB, f"model.revision={revision}").model.revision == revision
@@ -92,11 +105,11 @@ def test_as_people_save_it(load, saved):
         (JOB, ["data.max_bad_fraction=.nan"], "data.max_bad_fraction cannot be"),
         (JOB, ["train.workers=9"], "fewer than the 9 workers"),
         (
-            JOB,
-            ["data.sources.0.rows=5", "data.sources.0.fraction=0.5"],
+            JOB + "      rows: 5\n      fraction: 0.5\n",
+            [],
             "fraction and rows each set the amount",
         ),
-        (JOB, ["data.key=abcdef"], "sources and key both name the data"),
+        (JOB + "  key: abcdef\n", [], "sources and key both name the data"),
         (JOB, ["data.sources.3.rows=5"], "data.sources is a list of 1"),
         (JOB, ["train.workers"], "SETTING=VALUE"),
         (JOB, ["model=null"], "no tokenizer"),
