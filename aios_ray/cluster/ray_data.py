@@ -13,33 +13,48 @@ import ray.data
 from ray.data.block import BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 
+from aios_ray import console
 from aios_ray.cluster import autoscaler
 from aios_ray.errors import AiosError
 from aios_ray.tasks import Item, Result
 
 _TASK_SECONDS = 0.25
 """Items that take less than this travel together, so that scheduling costs little beside the work."""
+_RETRIES = 8
+"""For a task whose worker dies. Ray Data's default is to try for ever, even if the piece is the cause."""
 
 
 def run_on_ray_data(
     function: Callable[[Item], Result], items: Sequence[Item], seconds: float
 ) -> Iterator[tuple[int, Result]]:
-    if not ray.cluster_resources().get("CPU") and not autoscaler.is_managed():
-        raise AiosError(
-            "The Ray cluster has no node with a CPU for tasks, and no autoscaler. Add a worker node."
-        )
+    if not ray.cluster_resources().get("CPU"):
+        if not autoscaler.is_managed():
+            raise AiosError(
+                "The Ray cluster has no node with a CPU for tasks, and no autoscaler. Add a node."
+            )
+        console.note("Waiting for the cluster to start a CPU worker.")
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     together = math.ceil(len(items) / max(seconds / _TASK_SECONDS, ray.cluster_resources().get("CPU", 1), 1))
     numbered = list(enumerate(items))
     source = _Tasks(ray.put(function), [numbered[n : n + together] for n in range(0, len(items), together)])
-    results = ray.data.read_datasource(source, override_num_blocks=len(source.groups))
-    for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        for row in batch["result"]:
-            position, result = pickle.loads(row.as_py())
-            if isinstance(result, AiosError):
-                raise result
-            yield position, result
+    results = ray.data.read_datasource(
+        source, override_num_blocks=len(source.groups), ray_remote_args={"max_retries": _RETRIES}
+    )
+    try:
+        for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for row in batch["result"]:
+                position, result = pickle.loads(row.as_py())
+                if isinstance(result, AiosError):
+                    raise result
+                yield position, result
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None) or error
+        reason = str(cause).strip().partition("\n")[0].rstrip(".")
+        raise AiosError(
+            f"A task on the cluster failed ({type(cause).__name__}: {reason}). Check that every node has "
+            "this release of aios-ray and enough memory. Running the command again keeps the finished work."
+        ) from error
 
 
 class _Tasks(Datasource):

@@ -7,7 +7,6 @@ import signal
 import socket
 import sys
 import threading
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal, Self
@@ -16,7 +15,7 @@ import psutil
 
 from aios_ray import console
 from aios_ray.errors import AiosError, UsageError
-from aios_ray.storage import Storage, is_uri, open_storage
+from aios_ray.storage import is_uri
 from aios_ray.tasks import Item, Result, run_directly
 
 _START_SECONDS = 12.0
@@ -53,8 +52,8 @@ class Session:
             psutil.wait_procs(started, timeout=5)
             self._ours = self._connected = False
 
-    def start(self, min_cpus: int = 0) -> None:
-        """Connect. An embedded Ray gets at least `min_cpus` logical CPUs."""
+    def start(self) -> None:
+        """Join the cluster, or start the embedded one."""
         if self._connected:
             return
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -73,10 +72,7 @@ class Session:
         on_terminate = signal.getsignal(signal.SIGTERM)
         try:
             if self.embedded:
-                cpus = min_cpus if min_cpus > _cores() else None
-                ray.init(
-                    address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING
-                )
+                ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
             else:
                 ray.init(address=self._address, logging_level=logging.WARNING)
         except SystemExit:  # Ray's own handler of SIGTERM was in place just then, with another status.
@@ -105,27 +101,6 @@ class Session:
 
         return run_on_ray_data(function, items, seconds)
 
-    def shares(self, storage: Storage) -> bool:
-        """Whether the workers see `storage` as this process does. It must be writable."""
-        if self.embedded or is_uri(storage.uri):
-            return True
-        self.start()
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-        witness = f".aios-witness-{uuid.uuid4().hex}"
-        storage.put(witness, b"")
-        try:
-            look = ray.remote(num_cpus=0)(_sees)
-            nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-            on_each = [
-                look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True))
-                for node in nodes
-            ]
-            return bool(nodes) and all(ray.get([task.remote(storage.uri, witness) for task in on_each]))
-        finally:
-            storage.delete([witness])
-
     def _wants_ray(self, tasks: int, seconds: float) -> bool:
         if self._executor != "auto":
             return self._executor == "ray"
@@ -135,33 +110,8 @@ class Session:
         return saved > (_DIRECT_SECONDS if self._connected else _START_SECONDS)
 
 
-def own_error(error: BaseException) -> AiosError | None:
-    """Our own error, from inside the wrappers that Ray puts around a worker's."""
-    pending: list[object] = [error]
-    seen = set()
-    while pending:
-        inner = pending.pop()
-        if not isinstance(inner, BaseException) or id(inner) in seen:
-            continue
-        seen.add(id(inner))
-        # Ray makes a task's error an instance of the original class too, with the traceback as its message.
-        if isinstance(inner, AiosError) and not hasattr(inner, "traceback_str"):
-            return inner
-        pending += [
-            inner.__cause__,
-            getattr(inner, "cause", None),
-            getattr(inner, "controller_failure", None),
-        ]
-        pending += getattr(inner, "worker_failures", {}).values()
-    return None
-
-
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _sees(location: str, witness: str) -> bool:
-    return open_storage(location).head(witness) is not None
 
 
 def _check_address(address: str) -> None:

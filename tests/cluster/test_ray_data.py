@@ -60,6 +60,26 @@ def test_a_storage_that_only_the_driver_has(ray_cluster, lab, tmp_path):
     assert done.stderr.splitlines()[-1].startswith(f"Error: A worker does not see the storage {private}")
 
 
+def test_a_task_that_kills_every_worker_ends_in_one_message(ray_cluster):
+    script = """if True:
+        import os
+        from aios_ray import AiosError
+        from aios_ray.cluster import ray_data, session
+        ray_data._RETRIES = 1
+        for function in (os._exit, lambda number: 1 / 0):
+            with session.Session("ray") as cluster:
+                try:
+                    list(cluster.run_tasks(function, [1], 1))
+                except AiosError as error:
+                    print("Error:", error)
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], env={**os.environ, **ray_cluster.env}, capture_output=True, text=True
+    )
+    assert "Error: A task on the cluster failed (WorkerCrashedError" in done.stdout, done.stderr
+    assert "Error: A task on the cluster failed (ZeroDivisionError: division by zero). Check" in done.stdout
+
+
 def test_a_killed_worker_and_a_lost_node_cost_only_their_pieces(ray_cluster, lab):
     lab.write_files(files=16, rows=1500)
     expected = clean_rows(lab)
