@@ -26,7 +26,7 @@ docs: .venv/.dev
 	$(BIN)/python scripts/settings_reference.py > docs/settings.md
 
 bench: .venv/.dev .venv/.models .tools/.installed
-	for name in prepare cache_scale blocks faults; do scripts/isolate $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in prepare cache_scale blocks feed faults; do scripts/isolate $(BIN)/python -m benchmarks.$$name || exit; done
 
 # torch comes first and by version, so that pip keeps it in place of the newest.
 .venv/.installed: pyproject.toml
