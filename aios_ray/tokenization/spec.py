@@ -61,7 +61,8 @@ def find_tokenizer(
         "bundle_format": BUNDLE_FORMAT,
         "tokenizer": text_digest(json.dumps([files, _class_hints(folder)], sort_keys=True)),
         "template": None if template is None else text_digest(template),
-        "template_args": json.dumps(settings.template_args, sort_keys=True),
+        # The order of the keys inside a value stays: a template may write them in that order.
+        "template_args": json.dumps(dict(sorted(settings.template_args.items()))),
         "add_bos": settings.add_bos,
     }
     if settings.reserved_slot_tokens:

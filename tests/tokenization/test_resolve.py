@@ -209,3 +209,11 @@ def test_slots_enter_the_key_only_when_set(like_llama3):
 def test_tags_that_cannot_be_promoted(tmp_path, like_llama3, tags, message):
     with pytest.raises(UsageError, match=message):
         prepared(tmp_path, like_llama3, reserved_slot_tokens=tags)
+
+
+def test_the_order_inside_a_template_argument_enters_the_key(like_llama3):
+    def digest(arguments):
+        return find_tokenizer(str(like_llama3), "main", TokenizerSettings(template_args=arguments)).digest
+
+    assert digest({"a": 1, "b": 2}) == digest({"b": 2, "a": 1})
+    assert digest({"c": {"a": 1, "b": 2}}) != digest({"c": {"b": 2, "a": 1}})
