@@ -231,6 +231,8 @@ def test_a_failed_jobs_log_outlives_its_cluster_its_pod_and_itself(team, job, ku
     job.report("Failed", "FAILED", message="Job entrypoint command failed.\nError: the end")
     job.add_pod("submitter")
     kubelet.write("submitter", "from the pod \x1b]0;title\x07\n")
+    kubelet.write("submitter", "2026-01-01 00:00:00,000\tERR cli.py:74 -- \x1b[31m--------\x1b[39m\n")
+    kubelet.write("submitter", "from the pod, repeated by Ray\n")
     assert cli("jobs", "logs", "tutor").stdout == "from the pod \\x1b]0;title\\x07\n"
     del kubelet.logs["submitter"]
     assert cli("jobs", "logs", "tutor").stdout.endswith("Error: the end\n")

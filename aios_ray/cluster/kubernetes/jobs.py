@@ -23,6 +23,8 @@ _CURES = {
     "(`kubectl get events`), or raise cluster.start_timeout_minutes.",
     "SubmissionFailed": "The head was lost or cannot be reached. Submit the job again to resume.",
 }
+_FAILURE_BANNER = re.compile(r"\sERR cli\.py:\d+ -- \S*-----")
+"""After it, `ray job logs` only repeats the end of the log."""
 
 
 class KubeRayJobs:
@@ -99,6 +101,7 @@ class _SubmitterLog:
         self._pod: str | None = None
         self._since: str | None = None
         self._seen: Counter[str] = Counter()
+        self._over = False
 
     def __call__(self) -> list[str]:
         pods = self._api.items(PODS, labelSelector=f"job-name={self._job}")
@@ -107,6 +110,7 @@ class _SubmitterLog:
         pod = max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
         if pod["metadata"]["uid"] != self._pod:
             self._pod, self._since, self._seen = pod["metadata"]["uid"], None, Counter()
+            self._over = False
         text = self._api.log(pod["metadata"]["name"], container(pod)["name"], self._since)
         # A line without a time is the kubelet's own remark, and one without an end is still being written.
         lines = [line for line in text.split("\n")[:-1] if line[:4].isdecimal()]
@@ -115,7 +119,8 @@ class _SubmitterLog:
         new = []
         for line in lines:
             self._seen[line] -= 1
-            if self._seen[line] < 0:
+            self._over = self._over or _FAILURE_BANNER.search(line) is not None
+            if self._seen[line] < 0 and not self._over:
                 new.append(line.partition(" ")[2])
         # The server takes whole seconds, so the next answer repeats the lines of the last one.
         last = datetime.fromisoformat(lines[-1].partition(" ")[0]).astimezone(UTC)
