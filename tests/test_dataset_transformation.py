@@ -156,6 +156,17 @@ def test_a_changed_file_is_a_miss_and_a_cut_table_is_made_again(call, tmp_path):
     assert len(call()[0]) == 5
 
 
+@pytest.mark.parametrize("name", ["rows.arrow", "dataset_statistics.json"])
+def test_a_flipped_bit_is_never_served(call, tmp_path, name):
+    dataset, statistics = call()
+    rows, [path] = dataset.to_list(), tmp_path.glob(f"local_dataset_cache/open_instruct/*/{name}")
+    data = bytearray(path.read_bytes())
+    data[data.index(b"20") if name.endswith(".json") else len(data) // 2] ^= 1
+    path.write_bytes(data)
+    again = call()
+    assert (again[0].to_list(), again[1]) == (rows, statistics)
+
+
 def test_a_hash_finds_the_dataset_without_its_source(call, tmp_path, capsys):
     dataset, statistics = call()
     config_hash = capsys.readouterr().err.split()[-1].rstrip(".")

@@ -39,7 +39,7 @@ def get_cached_dataset_tulu_with_statistics(
 ) -> tuple["Dataset", dict[str, Any]]:
     """A memory-mapped `datasets.Dataset` and its statistics. The cache folder may be an `s3://` URI."""
     if importlib.util.find_spec("datasets") is None:
-        raise ImportError("This call needs the `datasets` package. Run: pip install 'aios-ray[datasets]'")
+        raise ImportError("This call needs the `datasets` package. Run: pip install datasets")
     if dataset_cache_mode != "local":
         raise NotSupported(
             f'dataset_cache_mode={dataset_cache_mode!r} is not supported. Use "local"; to share the cache '

@@ -1,17 +1,21 @@
 """Finished tables in the cache folder: `open_instruct/<hash>/`, with the statistics written last."""
 
+import hashlib
 import json
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from filelock import FileLock
 
 from aios_ray import folders
 from aios_ray.cache import claims, keys, seal
 from aios_ray.cache.manifest import STATISTICS
-from aios_ray.storage import Directory, Storage
+from aios_ray.errors import AiosError
+from aios_ray.storage import Directory, Missing, Storage
 
 TABLE_FORMAT = 1
 """Part of every table's hash. Raise it with any change that gives other rows or columns."""
@@ -27,14 +31,14 @@ class StoredTable:
         )
 
     def find(self) -> Description | None:
-        """None unless the table is there and complete."""
+        """None unless the table is there and sound. Then it is also at `local_file`."""
+        data = self._storage.find(self._description) or b""
         try:
-            description: Description = json.loads(self._storage.find(self._description) or b"")
+            description: Description = json.loads(data)
             seal.refuse_newer(self._storage.url(self._description), description["format"], TABLE_FORMAT)
-            rows = self._storage.head(self._rows)
-            return description if rows and rows.size == description["bytes"] else None
         except (ValueError, KeyError, TypeError):
             return None
+        return description if seal.is_intact(data) and self._fetch(description) else None
 
     def make_once(self, write: Callable[[Path], Description]) -> Description:
         """Of all the processes that ask at once, one calls `write` and the others wait for it."""
@@ -43,19 +47,33 @@ class StoredTable:
                 return description
             with tempfile.TemporaryDirectory(dir=folders.scratch("open_instruct")) as folder:
                 path = Path(folder, "rows.arrow")
-                description = {"format": TABLE_FORMAT, **write(path), "bytes": path.stat().st_size}
+                description = {"format": TABLE_FORMAT, **write(path), "checksum": _checksum(path)}
                 self._storage.put(self._rows, path)
-            self._storage.put(self._description, json.dumps(description, indent=2).encode() + b"\n")
-        return description
+            text = json.dumps(description | {"seal": seal.BLANK}, indent=2) + "\n"
+            self._storage.put(self._description, seal.sealed(text.encode()))
+            if description := self.find():
+                return description
+        raise AiosError(f"{self._storage.url(self._rows)} does not read back as written. Check the storage.")
 
     def local_file(self, description: Description) -> Path:
-        """From an object store, each node downloads it once."""
         if isinstance(self._storage, Directory):
             return self._storage.root / self._rows
-        folder = folders.scratch(f"open_instruct/{keys.digest([self._hash, description])}")
-        path = folder / "rows.arrow"
-        with FileLock(folder / "lock"):
-            if not path.exists() or path.stat().st_size != description["bytes"]:
-                self._storage.download(self._rows, folder / "partial")
-                (folder / "partial").replace(path)
-        return path
+        return folders.scratch(f"open_instruct/{keys.digest([self._hash, description])}") / "rows.arrow"
+
+    def _fetch(self, description: Description) -> bool:
+        """From an object store, each node downloads it once."""
+        path, checksum = self.local_file(description), description["checksum"]
+        if isinstance(self._storage, Directory):
+            return _checksum(path) == checksum
+        with FileLock(path.with_name("lock")), suppress(Missing):
+            if _checksum(path) == checksum:
+                return True
+            self._storage.download(self._rows, path.with_name("partial"))
+            return _checksum(path.with_name("partial").replace(path)) == checksum
+        return False
+
+
+def _checksum(path: Path) -> str | None:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    return None
