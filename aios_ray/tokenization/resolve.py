@@ -4,6 +4,8 @@ transformers does not always run `tokenizer.json` as it is written: a tokenizer 
 So the bundle holds what transformers really runs, and is held to `apply_chat_template` before it is used.
 """
 
+import gc
+import os
 import pickle
 import re
 import subprocess
@@ -41,9 +43,11 @@ def resolve(spec: TokenizerSpec) -> Bundle:
 
 
 def serve() -> None:
+    gc.disable()  # This process only imports, loads and ends, so collecting and tidying up are time lost.
     answer, sys.stdout = sys.stdout.buffer, sys.stderr
     answer.write(_resolve(pickle.load(sys.stdin.buffer)).packed())
     answer.flush()
+    os._exit(0)
 
 
 def _resolve(spec: TokenizerSpec) -> Bundle:
