@@ -13,6 +13,10 @@ from aios_ray.errors import AiosError
 from aios_ray.storage import is_uri, open_storage
 
 
+class HubUnavailable(AiosError):
+    """The Hub did not serve the files this time. Another try may succeed."""
+
+
 class Snapshot(NamedTuple):
     folder: Path
     commit: str | None
@@ -71,7 +75,7 @@ def _from_hub(name: str, revision: str, patterns: Sequence[str]) -> Path:
             "for a private model, set HF_TOKEN or run `hf auth login`."
         ) from error
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
-        raise AiosError(
+        raise HubUnavailable(
             f"{name} (revision {revision}) is not a folder, is not fully downloaded, and the Hugging Face "
             "Hub did not serve it. Check name_or_path, the network, HF_TOKEN and HF_HUB_OFFLINE."
         ) from error
