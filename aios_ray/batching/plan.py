@@ -16,7 +16,7 @@ from aios_ray.tasks import RunTasks, run_directly
 
 _SECONDS_PER_ROW = 3e-6
 _SECONDS_PER_SEGMENT = 0.02
-_EXACT_COUNT_SECONDS = 3.0
+_QUICK_SECONDS = 3.0
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -115,7 +115,7 @@ def count_steps(dataset: Dataset, train: TrainSettings) -> StepCount:
     if train.max_steps:
         return StepCount(train.max_steps, True)
     windows = Windows(dataset, train.seed, train.packing)
-    if _seconds(windows, windows.per_epoch) * train.epochs <= _EXACT_COUNT_SECONDS:
+    if _seconds(windows, windows.per_epoch) * train.epochs <= _QUICK_SECONDS:
         return StepCount(lay_out(windows, train).steps, True)
     sequences = len(dataset)
     if train.packing:
@@ -132,7 +132,8 @@ def _measure_epoch(windows: Windows, epoch: int, wanted: float, run_tasks: RunTa
     while len(measures) < windows.per_epoch and (missing := wanted - sum(n for n, _ in measures)) > 0:
         stop = math.ceil(min(len(measures) + missing / usual, windows.per_epoch))
         places = [(epoch, index) for index in range(len(measures), stop)]
-        results = run_tasks(windows.measure, places, _seconds(windows, len(places)))
+        seconds = _seconds(windows, len(places))
+        results = (run_tasks if seconds > _QUICK_SECONDS else run_directly)(windows.measure, places, seconds)
         measures += [measure for _, measure in sorted(results)]
     return measures
 

@@ -60,7 +60,8 @@ def demand_of(train: TrainSettings, embedded: bool) -> Demand:
         return Demand(False, train.cpus_per_worker or 1)
     # On the user's own machine, workers may share cores: two to a core, or four in all.
     cores = ray.cluster_resources()["CPU"]
-    return Demand(False, max(math.floor(100 * cores / train.workers) / 100, min(0.5, cores / 4)))
+    each = cores // train.workers or math.floor(100 * cores / train.workers) / 100
+    return Demand(False, max(each, min(0.5, cores / 4)))
 
 
 def draining_nodes() -> set[str]:

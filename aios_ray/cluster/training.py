@@ -88,20 +88,20 @@ def _fit(trainer: DataParallelTrainer, ended: Future[object]) -> None:
 
 def _cause(error: BaseException, assignment: Assignment) -> AiosError:
     """When one worker fails, the others follow. The failure that no restart cures is the cause."""
-    failures = [*getattr(error, "worker_failures", {}).values(), getattr(error, "controller_failure", error)]
+    failures = getattr(error, "worker_failures", {}).values()
     for failure in failures:
-        while inner := getattr(failure, "health_check_failure", None) or getattr(failure, "_base_exc", None):
-            failure = inner
-        if isinstance(failure, AiosError) and not isinstance(failure, Interruption):
-            return failure
+        failure = getattr(failure, "health_check_failure", failure)
         if isinstance(failure, ray.exceptions.OutOfMemoryError):
             return out_of_memory(assignment.job)
         if isinstance(failure, ImportError):
             return AiosError(f"A training worker cannot start: {failure}. Install aios-ray on every node.")
-    own = next((failure for failure in failures if isinstance(failure, Interruption)), None)
-    if len(failures) == 1:
-        return Interruption(f"The workers did not start, or were taken away ({type(failures[0]).__name__}).")
-    return own or Interruption("A worker died, or its node was lost.")
+        if isinstance(failure, AiosError) and not isinstance(failure, Interruption):
+            return failure
+    if not failures:
+        reason = str(getattr(error, "controller_failure", error)).strip().partition("\n")[0].rstrip(".")
+        return Interruption(f"The workers did not start: {reason}.")
+    told = (failure for failure in failures if isinstance(failure, Interruption))
+    return next(told, Interruption("A worker died, or its node was lost."))
 
 
 def _worker(assignment: Assignment, demand: Demand) -> None:

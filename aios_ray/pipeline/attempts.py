@@ -1,5 +1,6 @@
 """Starting workers until the run is finished: on Ray, or in the processes that torchrun has started."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +13,10 @@ from aios_ray.job import Job
 from aios_ray.pipeline.prepare import prepare
 from aios_ray.pipeline.watch import Stopped, Watch
 from aios_ray.runs import checkpoints, memory
-from aios_ray.runs.assignment import Assignment, Interruption
+from aios_ray.runs.assignment import Assignment, Interruption, Unreachable, may_pass
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.run import Run
+from aios_ray.storage import StorageError
 from aios_ray.storage.lease import Ticket
 
 
@@ -50,17 +52,21 @@ def on_ray(ready: Ready, session: Session) -> None:
     while True:
         at_least = train.min_workers or (fewest if restarting else train.workers)
         workers = capacity.wait_for_workers(demand, train, at_least, restarting)
-        saved = _newest_checkpoint(ready.run)
+        saved = _newest_checkpoint(ready)
         try:
             launch = partial(run_attempt, demand=demand, workers=workers)
             return attempt(ready, workers, "GPU" if demand.gpu else "CPU", launch)
         except DamagedShard as damage:
-            if repaired and _newest_checkpoint(ready.run) == saved:
+            if repaired and _newest_checkpoint(ready) == saved:
                 raise
             repaired = True
             repair(job, session, damage)
-        except Interruption as interruption:
-            in_vain = in_vain + 1 if _newest_checkpoint(ready.run) == saved else 1
+        except (Interruption, StorageError) as interruption:
+            if isinstance(interruption, StorageError) and not may_pass(interruption):
+                raise
+            if isinstance(interruption, Unreachable) and not restarting:
+                raise
+            in_vain = in_vain + 1 if _newest_checkpoint(ready) == saved else 1
             if in_vain > train.max_restarts:
                 raise AiosError(
                     f"{interruption} Giving up after {console.count(train.max_restarts, 'restart')} "
@@ -81,7 +87,7 @@ def attempt(ready: Ready, workers: int, device: str, launch: Callable[[Assignmen
     with watch.watching() as assignment:
         launch(assignment)
     if watch.signal:
-        saved = _newest_checkpoint(ready.run)
+        saved = _newest_checkpoint(ready)
         state = f"Step {saved:,} of {ready.steps:,} is saved." if saved else "No step is saved."
         raise Stopped(f"Stopped. {state} Run the same command again to go on.", watch.signal)
     if watch.attempt.ended != "finished":
@@ -93,5 +99,15 @@ def repair(job: Job, session: Session, damage: DamagedShard) -> None:
     prepare(job, session, repair=True)
 
 
-def _newest_checkpoint(run: Run) -> int:
-    return max(checkpoints.kept_steps(run), default=0)
+def _newest_checkpoint(ready: Ready) -> int:
+    """Waits out an outage: a storage that has just failed the workers is probably still away."""
+    deadline, pause = time.monotonic() + 60 * ready.job.train.timeout_minutes, 1
+    while True:
+        try:
+            return max(checkpoints.kept_steps(ready.run), default=0)
+        except StorageError as error:
+            if not may_pass(error) or time.monotonic() > deadline:
+                raise
+            console.warn(f"{error} Trying again in {pause} s.")
+            time.sleep(pause)
+            pause = min(2 * pause, 60)

@@ -35,6 +35,7 @@ def train_here(job: Job, restart: bool) -> Trained | None:
     with under_torchrun(job.train.device, 60 * job.train.timeout_minutes) as (group, from_first):
         if group.rank > 0:
             if assignment := from_first(None):
+                assignment.check_storage()
                 signalled = threading.Event()
                 for number in (signal.SIGINT, signal.SIGTERM):
                     signal.signal(number, lambda *_: signalled.set())

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from aios_ray import console
 from aios_ray.batching.plan import Layout, lay_out
 from aios_ray.batching.windows import Windows
@@ -14,14 +16,15 @@ from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import Job
 from aios_ray.pipeline.attempts import Launch, Ready, on_ray, repair
-from aios_ray.pipeline.prepare import prepare
+from aios_ray.pipeline.prepare import Prepared, made_whole, prepare
 from aios_ray.runs import base_model, upkeep
 from aios_ray.runs.base_model import Origin
+from aios_ray.runs.checkpoints import kept_steps
 from aios_ray.runs.compatibility import check_length, check_tokenizer
 from aios_ray.runs.journal import read_metrics
 from aios_ray.runs.pin import Pin, check_dataset, check_settings, pin
 from aios_ray.runs.report import report
-from aios_ray.runs.run import LAYOUT, METRICS, MODEL, PIN, REPORT, RESULT, Result, Run
+from aios_ray.runs.run import LAYOUT, METRICS, MODEL, MOVING, PIN, REPORT, RESULT, Result, Run
 from aios_ray.storage import open_storage
 from aios_ray.storage.lease import Ticket
 
@@ -74,32 +77,39 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch = on
     run, started = Run(open_storage(job.storage), job.name), time.monotonic()
     if restart and job.model.name_or_path.startswith(run.url() + "/"):
         raise UsageError("--restart would move the very model that this job starts from. Use another `name`.")
-    if not restart and (result := run.read(RESULT, Result)) and (pinned := run.read(PIN, Pin)):
-        _model_and_data(job, run, session, pinned)
+    at_rest = not restart and not run.storage.head(run.key(MOVING))
+    if at_rest and (result := run.read(RESULT, Result)) and (pinned := run.read(PIN, Pin)):
+        dataset = _model_and_data(job, run, session, pinned)[1].dataset
+        _check_model_is_there(run)
+        if _report_is_stale(run):
+            _report(run, dataset)
         return Trained(run, pinned.dataset_key, result.steps, None)
     with run.writing() as lease:
+        upkeep.finish_move(run)
         pinned = None if restart else run.read(PIN, Pin)
-        model, dataset = _model_and_data(job, run, session, pinned)
-        shape = base_model.shape_of(model)
+        model, prepared = _model_and_data(job, run, session, pinned)
+        dataset, shape = prepared.dataset, base_model.shape_of(model)
         layout = run.read(LAYOUT, Layout) if pinned else None
         if layout is None:
             layout = _lay_out(job, dataset, session)
             check_length(model, shape, layout.longest_row)
             if not pinned:
-                _begin(job, run, model, dataset)
+                _begin(job, run, model, prepared, session)
             run.write(LAYOUT, layout)
         try:
             if not run.read(RESULT, Result):
                 launch(Ready(job, run, lease.ticket, layout.steps, shape, dataset.max_seq_length), session)
         except AiosError:
-            _forget_if_untrained(run, lease.ticket)
+            if not pinned:
+                _forget_if_untrained(run, lease.ticket)
             raise
         finally:
-            _report(run, lease.ticket, dataset)
+            if not lease.lost.is_set():
+                _report(run, dataset)
     return Trained(run, dataset.key, layout.steps, time.monotonic() - started)
 
 
-def _model_and_data(job: Job, run: Run, session: Session, pinned: Pin | None) -> tuple[Origin, Dataset]:
+def _model_and_data(job: Job, run: Run, session: Session, pinned: Pin | None) -> tuple[Origin, Prepared]:
     """Settings are compared first, so that a refused job tokenizes nothing."""
     assert job.model
     model = base_model.resolve(job.model, pinned.model if pinned else None)
@@ -109,38 +119,61 @@ def _model_and_data(job: Job, run: Run, session: Session, pinned: Pin | None) ->
     console.note(prepared.summary())
     if pinned:
         check_dataset(run, pinned, job, prepared.dataset.key)
-    return model, prepared.dataset
+    return model, prepared
 
 
 def _lay_out(job: Job, dataset: Dataset, session: Session) -> Layout:
-    windows = Windows(dataset, job.train.seed, job.train.packing)
+    def laid_out() -> Layout:
+        layout = lay_out(Windows(dataset, job.train.seed, job.train.packing), job.train, session.run_tasks)
+        held_out = Dataset(dataset.storage, dataset.manifest, "eval")
+        longest = [int(held_out.lengths(segment).max()) for segment in held_out.segments]
+        return replace(layout, longest_row=max([layout.longest_row, *longest]))
+
     try:
-        return lay_out(windows, job.train, session.run_tasks)
+        return laid_out()
     except DamagedShard as damage:
         repair(job, session, damage)
-        return lay_out(windows, job.train, session.run_tasks)
+        return laid_out()
 
 
-def _begin(job: Job, run: Run, model: Origin, dataset: Dataset) -> None:
+def _begin(job: Job, run: Run, model: Origin, prepared: Prepared, session: Session) -> None:
     """An old run is moved only now, when the new one is known to be sound."""
+    dataset = prepared.dataset
     if job.data.key or job.tokenizer.name_or_path:
         check_tokenizer(model, dataset.tokenizer_folder())
     if run.storage.head(run.key(PIN)):
         console.note(f"The old run is now {upkeep.set_aside(run).name}.")
     upkeep.clear(run)
     pin(run, job, model, dataset.key)
+    # A gc that looked before the pin was written may still be removing shards.
+    if made_whole(run.storage, dataset.manifest, prepared.request, session)[0] is None:
+        prepare(job, session)
+
+
+def _check_model_is_there(run: Run) -> None:
+    if not run.storage.head(run.key(f"{MODEL}/config.json")):
+        raise AiosError(
+            f"The run {run.name} is finished, but its model is no longer at {run.url(MODEL)}. Put it back, "
+            f"make it again with `aios runs export {run.name} --output {run.url(MODEL)}`, or add --restart."
+        )
 
 
 def _forget_if_untrained(run: Run, ticket: Ticket) -> None:
     """A job that failed before its first step is about to be corrected, and should need no --restart."""
     with suppress(AiosError):
-        if ticket.holds(run.storage) and not run.storage.head(run.key(METRICS)):
+        if ticket.holds(run.storage) and not (run.storage.head(run.key(METRICS)) or kept_steps(run)):
             upkeep.clear(run)
 
 
-def _report(run: Run, ticket: Ticket, dataset: Dataset) -> None:
+def _report_is_stale(run: Run) -> bool:
+    """The driver may have been killed just as its workers finished."""
+    page, result = (run.storage.head(run.key(file)) for file in (REPORT, RESULT))
+    return not (page and result and page.modified >= result.modified)
+
+
+def _report(run: Run, dataset: Dataset) -> None:
     try:
-        if ticket.holds(run.storage) and (pinned := run.read(PIN, Pin)):
+        if pinned := run.read(PIN, Pin):
             run.storage.put(run.key(REPORT), report(run, pinned, dataset).encode(errors="replace"))
     except AiosError as error:
         console.warn(f"the report was not written. {error}")

@@ -1,5 +1,6 @@
 """The driver's view of an attempt: it shows the progress, keeps the history and passes on a stop."""
 
+import os
 import signal
 import threading
 import uuid
@@ -35,11 +36,10 @@ class Watch:
         self._ended = threading.Event()
         self._bar: console.Progress | None = None
         self._shown = ExitStack()
-        self._stop_sent = False
 
     @contextmanager
     def watching(self) -> Iterator[Assignment]:
-        """Around the workers' life. Raises `Stopped` if a signal ended it."""
+        """Around the workers' life. A first signal has them save and stop; a second ends it at once."""
         history.record(self._run, self.attempt)
         watcher = threading.Thread(target=self._keep_looking, name="watch", daemon=True)
         watcher.start()
@@ -55,9 +55,9 @@ class Watch:
             if not self.signal:
                 raise
         finally:
+            self._ended.set()
             for number, handler in before.items():
                 signal.signal(number, handler)
-            self._ended.set()
             watcher.join()
             with self._shown, suppress(AiosError):
                 self._look()
@@ -65,23 +65,29 @@ class Watch:
                 history.record(self._run, self.attempt)
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        """Save first, unless there is nothing to save yet, or this is the second signal."""
-        at_once = self.signal or self._bar is None
-        self.signal = number
-        if at_once:
+        if self.signal:
             raise Stopped("Stopped without a new checkpoint.", number)
+        self.signal = number
 
     def _keep_looking(self) -> None:
+        stop_sent = False
         while not self._ended.wait(_POLL_SECONDS):
             with suppress(AiosError):  # The workers report a storage that stays away.
+                number = self.signal
                 self._look()
+                if number and not stop_sent:
+                    self._send_stop(number)
+                    stop_sent = True
+
+    def _send_stop(self, number: int) -> None:
+        if self._bar is None:  # No step has begun, so there is nothing to wait for.
+            os.kill(os.getpid(), number)
+        else:
+            console.note("Saving a checkpoint, then stopping. A second Ctrl-C stops at once.")
+            self._run.storage.put(self._run.key(STOP), self.attempt.id.encode())
 
     def _look(self) -> None:
         run, attempt = self._run, self.attempt
-        if self.signal and self._bar and not self._stop_sent:
-            run.storage.put(run.key(STOP), attempt.id.encode())
-            self._stop_sent = True
-            console.note("Saving a checkpoint, then stopping. A second Ctrl-C stops at once.")
         progress = run.read(PROGRESS, Progress)
         if not progress or progress.attempt != attempt.id:
             return

@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from aios_ray.errors import AiosError
 from aios_ray.job import Job
 from aios_ray.runs.run import Run
-from aios_ray.storage import StorageError, is_uri, open_storage
+from aios_ray.storage import Missing, Refused, StorageError, is_uri, open_storage
 from aios_ray.storage.lease import Ticket
 
 
 class Interruption(AiosError):
     """A failure that a restart may cure, such as a lost worker. No other failure is retried."""
+
+
+class Unreachable(Interruption):
+    """A worker cannot reach the storage. At the first start, that is a wrong set-up and not an outage."""
+
+
+def may_pass(error: StorageError) -> bool:
+    return not isinstance(error, Missing | Refused)
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,7 @@ class Assignment:
             if self.ticket.holds(self.run.storage):
                 return
         except StorageError as error:
-            raise AiosError(
+            raise (Unreachable if may_pass(error) else AiosError)(
                 f"{where} cannot use the storage. {error} Every node needs its own access and credentials."
             ) from None
         way = "the same endpoint and credentials" if is_uri(self.job.storage) else "this directory mounted"

@@ -62,7 +62,7 @@ class Journal:
         self._writer.join()
         with suppress(AiosError):  # What matters was stored with the last checkpoint.
             self.store_metrics()
-            self._run.write(PROGRESS, self.progress)
+            self._write_progress()
 
     def begin(self, resumed_from: int) -> None:
         """Forget the steps after `resumed_from`: they are about to be trained again."""
@@ -71,6 +71,7 @@ class Journal:
             self._lines, self._lines_stored = [msgspec.json.encode(m) + b"\n" for m in earlier], -1
         self.store_metrics()
         self.progress.step = self.progress.resumed_from = resumed_from
+        self._write_progress()  # From here on, the driver has a stop save first.
 
     def add(self, metrics: Metrics) -> None:
         if self._failure:
@@ -94,10 +95,14 @@ class Journal:
                 pause = max(_METRICS_SECONDS, len(content) / _METRICS_BYTES_PER_SECOND)
                 self._next_store = time.monotonic() + pause
 
+    def _write_progress(self) -> None:
+        with self._storing:
+            self._run.write(PROGRESS, self.progress)
+
     def _keep_writing(self) -> None:
         while not self._closed.wait(BEAT_SECONDS):
             try:
-                self._run.write(PROGRESS, self.progress)
+                self._write_progress()
                 self.stop_asked = (
                     self._run.storage.find(self._run.key(STOP)) == self.progress.attempt.encode()
                 )

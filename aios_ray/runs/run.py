@@ -24,6 +24,7 @@ RESULT = "result.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
 MODEL = "model"
+MOVING = "moving.json"
 LEASE = "lease"
 
 Record = TypeVar("Record", bound=msgspec.Struct)

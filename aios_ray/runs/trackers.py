@@ -97,7 +97,7 @@ def tracking(
                 for metrics in iter(inboxes[name].get, None):
                     log(metrics["step"], _scalars(metrics))
         except ImportError:
-            note(f"Warning: {name} is not installed, so it gets no metrics. Install aios-ray[{name}].")
+            note(f"Warning: {name} is not installed, so it gets no metrics. Install that extra.")
         except Exception as error:
             # Only the log has the message: it may quote a URI with a password, and notes are stored.
             print(f"{name}: {error!r}", flush=True)

@@ -3,7 +3,7 @@
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,9 +13,23 @@ from aios_ray.runs import checkpoints
 from aios_ray.runs.history import read_history
 from aios_ray.runs.journal import Progress, read_metrics
 from aios_ray.runs.pin import Pin
-from aios_ray.runs.run import LAYOUT, LEASE, METRICS, MODEL, PIN, PROGRESS, REPORT, RESULT, Result, Run
+from aios_ray.runs.run import (
+    LAYOUT,
+    LEASE,
+    METRICS,
+    MODEL,
+    MOVING,
+    PIN,
+    PROGRESS,
+    REPORT,
+    RESULT,
+    Result,
+    Run,
+)
 from aios_ray.storage import Storage
 from aios_ray.storage.lease import PATIENCE_SECONDS
+
+_NAME = r"^\w[\w.-]*$"
 
 
 def all_runs(storage: Storage) -> list[Run]:
@@ -25,7 +39,7 @@ def all_runs(storage: Storage) -> list[Run]:
 
 def named_run(storage: Storage, name: str) -> Run:
     run = Run(storage, name)
-    if not re.fullmatch(r"\w[\w.-]*", name) or not storage.head(run.key(PIN)):
+    if not re.fullmatch(_NAME, name) or not storage.head(run.key(PIN)):
         raise AiosError(f"There is no run {name} in {storage.uri}. `aios runs ls` lists those there are.")
     return run
 
@@ -78,31 +92,43 @@ def details(run: Run) -> dict[str, Any]:
     }
 
 
+class _Move(msgspec.Struct):
+    to: Annotated[str, msgspec.Meta(pattern=_NAME)]
+
+
 def set_aside(run: Run) -> Run:
-    """Move a run, whose lease the caller holds, to a free name. If this is cut short, nothing is lost."""
-    stem = f"{run.name[:80]}.{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
-    aside, pin = Run(run.storage, stem), run.storage.get(run.key(PIN))
-    while run.storage.head(aside.key(PIN)) or not run.storage.create(aside.key(PIN), pin):
+    """Move a run, whose lease the caller holds, to a free name."""
+    aside = Run(run.storage, f"{run.name[:80]}.{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}")
+    while run.storage.head(aside.key(PIN)):
         aside = Run(run.storage, aside.name + "x")
-    files = _files(run)
-    with ThreadPoolExecutor(8) as pool:
-        # The old name stops being finished first, and the new one becomes so last.
-        result = run.storage.find(run.key(RESULT))
-        run.storage.delete([run.key(RESULT)])
-        list(pool.map(lambda file: run.storage.move(run.key(file), aside.key(file)), files))
-    if result:
-        run.storage.put(aside.key(RESULT), result)
-    run.storage.delete([run.key(PIN)])
+    run.write(MOVING, _Move(aside.name))
+    finish_move(run)
     return aside
+
+
+def finish_move(run: Run) -> None:
+    """Files move one by one, so each writer first completes a move that was cut short."""
+    move, storage = run.read(MOVING, _Move), run.storage
+    if move is None:
+        return
+    aside = Run(storage, move.to)
+    if (pin := storage.find(run.key(PIN))) is not None:
+        storage.put(aside.key(PIN), pin)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda file: storage.move(run.key(file), aside.key(file)), _files(run)))
+        if storage.head(run.key(RESULT)):
+            storage.move(run.key(RESULT), aside.key(RESULT))
+        storage.delete([run.key(PIN)])
+    storage.delete([run.key(MOVING)])
 
 
 def clear(run: Run) -> None:
     """Remove all of a run whose lease the caller holds. The pin goes last, so this can be repeated."""
     run.storage.delete([run.key(RESULT)])
     run.storage.delete(map(run.key, _files(run)))
-    run.storage.delete([run.key(PIN)])
+    run.storage.delete([run.key(MOVING), run.key(PIN)])
 
 
 def _files(run: Run) -> list[str]:
     names = (entry.key.removeprefix(f"{run.key()}/") for entry in run.storage.entries(run.key()))
-    return [name for name in names if name not in (PIN, RESULT) and not name.startswith(f"{LEASE}/")]
+    return [name for name in names if name not in (PIN, RESULT, MOVING) and not name.startswith(f"{LEASE}/")]

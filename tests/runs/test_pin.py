@@ -36,6 +36,13 @@ def test_a_finished_run_returns_its_model_without_torch_or_ray(drive, job_file):
     assert not imported & {"torch", "ray", "transformers"}
 
 
+def test_a_finished_run_makes_up_for_a_missing_report(drive):
+    run = drive().run
+    run.storage.delete([run.key("report.html")])
+    assert drive().seconds is None
+    assert b"Finished" in run.storage.get(run.key("report.html"))
+
+
 def test_another_setting_exits_2_with_the_difference(drive, job_file):
     drive()
     message = aios("train", job_file, "train.learning_rate=0.1", "model.lora.rank=8", status=2).stderr

@@ -1,0 +1,121 @@
+"""What must not be lost when the driver itself meets trouble."""
+
+import itertools
+import shutil
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from aios_ray.cluster.session import Session
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job import load_job
+from aios_ray.pipeline.attempts import on_ray
+from aios_ray.pipeline.train import train
+from aios_ray.runs.assignment import Interruption, Unreachable
+from aios_ray.runs.run import RESULT, Result, now
+from aios_ray.runs.upkeep import all_runs, overview
+from aios_ray.storage import Directory, StorageError, open_storage
+from tests.models import conversations, tiny_model
+from tests.support import chat, write_jsonl
+
+
+def test_a_failed_start_removes_no_earlier_run(drive, job_file):
+    with pytest.raises(Interruption):
+        drive(until=3)
+    job = load_job(job_file)
+    (run,) = all_runs(open_storage(job.storage))
+    run.storage.delete([run.key("metrics.jsonl")])
+    with pytest.raises(AiosError, match="no workers"):
+        train(job, Session("direct"), launch=mock.Mock(side_effect=AiosError("no workers")))
+    assert all_runs(run.storage) == [run]
+
+
+@pytest.mark.parametrize("restart", [True, False])
+def test_a_restart_that_is_cut_short_is_completed(drive, restart):
+    run, moves, move = drive().run, itertools.count(), Directory.move
+    files = sorted(entry.key.removeprefix(run.key()) for entry in run.storage.entries(run.key()))
+
+    def failing(*arguments):
+        if next(moves) >= 2:
+            raise StorageError("The store is away.")
+        move(*arguments)
+
+    with mock.patch.object(Directory, "move", failing), pytest.raises(StorageError):
+        drive(restart=True)
+    assert drive(restart=restart).seconds is not None
+    _, aside = all_runs(run.storage)
+    assert sorted(entry.key.removeprefix(aside.key()) for entry in run.storage.entries(aside.key())) == files
+    assert overview(aside)["status"] == "finished"
+
+
+def test_a_model_that_was_moved_away_is_not_returned(drive):
+    shutil.rmtree(drive().run.url("model"))
+    with pytest.raises(AiosError, match="aios runs export job"):
+        drive()
+
+
+def test_held_out_rows_must_fit_the_model_too(drive, tmp_path):
+    short = write_jsonl(tmp_path / "short.jsonl", conversations(400))
+    long = write_jsonl(tmp_path / "long.jsonl", [chat(f"{n}", "red " * 100) for n in range(2)])
+    model = tiny_model(tmp_path / "gpt2", "gpt2", n_positions=64)
+    sources = f"data.sources=[{short}, {{path: {long}, eval_rows: 1}}]"
+    # Without the training row of the long source, only its held-out row is too long.
+    with (
+        mock.patch("aios_ray.batching.windows.Windows.measure", return_value=(50, 40)),
+        pytest.raises(UsageError, match="max_seq_length=64"),
+    ):
+        drive(f"model.name_or_path={model}", sources)
+
+
+@pytest.fixture
+def with_attempts(job_file):
+    """Runs the driver's retry loop, with each of `attempts` in the place of one life of Ray's workers."""
+
+    def run(*attempts):
+        coming = iter(attempts)
+        capacity = mock.patch.multiple(
+            "aios_ray.cluster.capacity",
+            may_use_gpus=lambda _: False,
+            demand_of=lambda *_: SimpleNamespace(gpu=False),
+            wait_for_workers=lambda *_: 1,
+        )
+        workers = mock.patch(
+            "aios_ray.cluster.training.run_attempt", lambda given, **_: next(coming)(given.run)
+        )
+        with workers, capacity, mock.patch.object(Session, "start"):
+            return train(load_job(job_file), Session("direct"), launch=on_ray)
+
+    return run
+
+
+def finish(run):
+    run.write(RESULT, Result(6, now()))
+
+
+def test_the_driver_waits_out_a_storage_outage(with_attempts, monkeypatch, capsys):
+    def lose_the_storage(_run):
+        outage, folders = iter([True, True]), Directory.folders
+
+        def listing(*arguments):
+            if next(outage, False):
+                raise StorageError("The store is away.")
+            return folders(*arguments)
+
+        monkeypatch.setattr(Directory, "folders", listing)
+        raise Interruption("The store is away.")
+
+    assert with_attempts(lose_the_storage, mock.Mock(side_effect=Unreachable("Not yet.")), finish).steps == 6
+    assert capsys.readouterr().err.count("Trying again") == 2
+
+
+def test_a_storage_that_was_never_reached_is_not_retried(with_attempts):
+    with pytest.raises(Unreachable):
+        with_attempts(mock.Mock(side_effect=Unreachable("No route.")), finish)
+
+
+def test_restarts_that_get_nowhere_end(with_attempts):
+    dying = mock.Mock(side_effect=Interruption("A worker died."))
+    with pytest.raises(AiosError, match="Giving up after 3 restarts"):
+        with_attempts(*[dying] * 5)
+    assert dying.call_count == 4
