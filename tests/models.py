@@ -79,7 +79,14 @@ def tiny_model(folder, family="llama", dtype="float32", **changes):
 
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     # Weights larger than usual, so that a wrong mask or position shows in the loss.
-    config = AutoConfig.for_model(family, **{**FAMILIES[family], **ids, "initializer_range": 0.1, **changes})
+    common = {**ids, "initializer_range": 0.1, **changes}
+    if family == "gemma3":  # Its vision tower gets no gradient from text.
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = AutoConfig.for_model(
+            family, text_config=FAMILIES["gemma3_text"] | common, vision_config=vision
+        )
+    else:
+        config = AutoConfig.for_model(family, **FAMILIES[family] | common)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

@@ -109,6 +109,7 @@ def _describe(subject: Subject, step: int, dtype: torch.dtype, staging: Path) ->
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
+    config.architectures = [type(subject.model).__name__]
     config.save_pretrained(staging)
     generation = copy.deepcopy(getattr(subject.model, "generation_config", None) or GenerationConfig())
     stops = generation.eos_token_id

@@ -1,7 +1,6 @@
 """Telling the failures that a restart may cure from those that it cannot."""
 
 import re
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,9 +9,10 @@ import torch.distributed as dist
 
 from aios_ray.errors import AiosError
 from aios_ray.job import Job
-from aios_ray.runs.assignment import Interruption
+from aios_ray.pretrained import HubUnavailable
+from aios_ray.runs.assignment import Interruption, may_pass
 from aios_ray.runs.memory import out_of_memory
-from aios_ray.storage import Missing, Refused, StorageError
+from aios_ray.storage import StorageError
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED", re.IGNORECASE
@@ -27,26 +27,27 @@ def explained(job: Job) -> Iterator[None]:
     try:
         yield
     except StorageError as error:
-        if isinstance(error, Missing | Refused):
+        if not may_pass(error):
             raise
+        raise Interruption(str(error)) from error
+    except HubUnavailable as error:
         raise Interruption(str(error)) from error
     except AiosError:
         raise
     except Exception as error:
-        traceback.print_exc()
         text = str(error).strip().partition("\n")[0]
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
-            raise out_of_memory(job) from None
+            raise out_of_memory(job) from error
         if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _NETWORK.search(text)):
             if _TIMED_OUT.search(text):
                 minutes = job.train.timeout_minutes
                 raise Interruption(
                     f"A worker hung: the others timed out after {minutes:g} minutes (train.timeout_minutes)."
-                ) from None
-            raise Interruption("The workers lost their connection to each other.") from None
+                ) from error
+            raise Interruption("The workers lost their connection to each other.") from error
         if isinstance(error, torch.AcceleratorError) and "device-side assert" not in text:
-            raise Interruption(f"A GPU failed: {text}") from None
+            raise Interruption(f"A GPU failed: {text}") from error
         raise AiosError(
             f"Training failed in a way that a restart would repeat: {type(error).__name__}: {text}\n"
-            "The log has the traceback."
-        ) from None
+            "`aios --traceback train ...` shows where."
+        ) from error

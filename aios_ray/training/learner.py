@@ -59,6 +59,7 @@ class Learner:
         # Which experts get a gradient depends on the tokens, and so on the worker.
         routed = any("expert" in name for name, _ in model.named_parameters())
         self._synced: nn.Module = self.scorer
+        self._has_synced = False
         if isinstance(self.scorer, FSDPModule):
             self.scorer.set_reduce_scatter_unused_params(routed)
         elif group.size > 1:
@@ -79,10 +80,12 @@ class Learner:
         for micro in passes:
             # The random state follows from the step, so a resumed run draws the same dropout.
             torch.manual_seed(mixed(self.train.seed, step, micro.number))
-            with nullcontext() if micro is passes[-1] else self._without_sync():
+            # The very first pass syncs too, which makes the gradients views of DDP's buckets, not copies.
+            with self._without_sync() if self._has_synced and micro is not passes[-1] else nullcontext():
                 loss = self._synced(micro)
                 # DDP and FSDP average over the workers, and the step wants their sum.
                 (loss * (self.group.size / labels)).backward()
+            self._has_synced = True
             total += loss.detach()
         gradients = [weight.grad for weight in self.scorer.parameters() if weight.grad is not None]
         norm = whole(nn.utils.get_total_norm(gradients))
@@ -99,7 +102,7 @@ class Learner:
         for parameters in self.optimizer.param_groups:
             parameters["lr"] = learning_rate
         self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=self._synced is self.scorer)
         return learned
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Trying the fast paths on the real model at start-up. One that changes the result is not used."""
 
+import traceback
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,12 +56,13 @@ def probe(scorer: Scorer, group: Group, longest_row: int) -> Findings:
 
     scorer.packs = True
     stock = config._attn_implementation
-    if not (
-        _use_attention_by_row(scorer, packed, longest_row) and _isolates(scorer, group, packed, reference)
-    ):
+    by_row = _use_attention_by_row(scorer, packed, longest_row)
+    if not (by_row and _isolates(scorer, group, packed, reference)):
         if config._attn_implementation != stock:
             model.set_attn_implementation(stock)
         scorer.packs = _isolates(scorer, group, packed, reference)
+        if scorer.packs:
+            notes.append(f"This model needs its own attention ({stock}), which is slower on long sequences.")
     if not scorer.packs:
         notes.append(
             f"Warning: {config.model_type} lets packed rows see each other, so it is trained unpacked: "
@@ -84,7 +86,10 @@ def _use_attention_by_row(scorer: Scorer, packed: MicroBatch, longest_row: int) 
     try:
         with torch.no_grad():
             scorer(packed, windows_seen=seen)
-    except Unsupported:
+    except (torch.OutOfMemoryError, torch.distributed.DistError):
+        raise
+    except (Unsupported, RuntimeError):  # The latter: this build of torch has no kernel for this GPU.
+        traceback.print_exc()
         if isinstance(scorer, FSDPModule):  # It was left in the middle of a pass.
             scorer.reset_iter_state()
         return False

@@ -30,7 +30,6 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
     """
     job, run, first = assignment.job, assignment.run, group.rank == 0
     train, journal = job.train, Journal(assignment)
-    assignment.check_storage()
     with explained(job), ExitStack() as stack:
         if first:
             stack.enter_context(journal)

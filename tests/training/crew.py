@@ -245,5 +245,17 @@ def trace_only(group):
     assert counters["stats"]["unique_graphs"], "nothing was compiled"
 
 
+def check_gradients_are_held_once(group):
+    """From the second step on, every gradient lies in one of DDP's few buckets."""
+
+    def check(learner, step):
+        homes = {
+            w.grad.untyped_storage().data_ptr() for w in learner.scorer.parameters() if w.grad is not None
+        }
+        assert step == 1 or 1 <= len(homes) <= 2
+
+    return before_step(check)
+
+
 def set_environment(group, variables):
     os.environ.update(variables)

@@ -11,6 +11,8 @@ from aios_ray import open_dataset
 from aios_ray.batching.plan import rows_of_step
 from aios_ray.runs.journal import read_metrics
 
+torch.set_num_threads(1)  # Tiny models lose by threads, and badly so on a busy machine.
+
 
 def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **options)

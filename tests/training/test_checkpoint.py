@@ -53,7 +53,7 @@ def test_dropout_draws_the_same_after_a_resume(crew, job, model):
     noisy = f"model.name_or_path={model('gpt2', resid_pdrop=0.3, attn_pdrop=0.3)}"
     expected, made = crew.train(job(noisy, workers=2)), job(noisy, workers=2)
     interrupted(crew, made, partial(stop_after, 3))
-    assert curve(crew.train(made).run) == curve(expected.run)
+    assert curve(crew.train(made).run) == pytest.approx(curve(expected.run), rel=1e-5)
     assert curve(expected.run)[0] != pytest.approx(curve(crew.train(job(family="gpt2")).run)[0], rel=1e-4)
 
 

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aios_ray.errors import AiosError, UsageError
+from aios_ray.pretrained import HubUnavailable
 from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.checkpoints import kept_steps
 from aios_ray.runs.run import Run
@@ -56,6 +57,7 @@ def test_a_hung_collective_times_out(crew, job, straight):
     ("error", "retried"),
     [
         (StorageError("The store is away."), True),
+        (HubUnavailable("The Hub is away."), True),
         (Refused("Wrong credentials."), False),
         (torch.distributed.DistBackendError("NCCL error: remote process exited"), True),
         (torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered"), True),

@@ -7,6 +7,7 @@ import torch
 
 from aios_ray.errors import AiosError
 from aios_ray.runs.assignment import Interruption
+from aios_ray.runs.history import read_history
 from aios_ray.training.attention import attend, row_arguments
 from aios_ray.training.meter import peak_flops
 from tests.training.crew import Crew, exhaust_memory, stop_after
@@ -52,13 +53,13 @@ def test_fp32_follows_a_plain_loop_through_a_resume(gpus, job, strategy):
     "settings", [{}, {"strategy": "fsdp"}, {"compile": True, "activation_checkpointing": True}]
 )
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
-def test_bf16_keeps_close(gpus, job, family, settings, capsys):
+def test_bf16_keeps_close(gpus, job, family, settings):
     made = job(family=family, workers=GPUS, **settings)
     trained = gpus.train(made)
     assert curve(trained.run) == pytest.approx(
         plain_loop(made, trained.dataset_key, trained.steps)[0], rel=0.02
     )
-    assert "unpacked" not in capsys.readouterr().err
+    assert read_history(trained.run).attempts[0].notes == []
     assert min(curve(trained.run, "peak_memory_bytes")) > 0
     if peak_flops(torch.cuda.get_device_name()):
         assert all(0 <= mfu < 1 for mfu in curve(trained.run, "mfu"))

@@ -7,7 +7,7 @@ import pytest
 from aios_ray import open_dataset
 from aios_ray.runs.history import read_history
 from aios_ray.runs.journal import read_metrics
-from tests.training.crew import set_constants, trace_only
+from tests.training.crew import check_gradients_are_held_once, set_constants, trace_only
 from tests.training.reference import assert_follows, curve, held_out_losses, load, plain_loop
 
 SMALL_CHUNKS = partial(set_constants, {"aios_ray.training.scorer._CPU_LOGITS_PER_CHUNK": 384 * 7})
@@ -35,6 +35,10 @@ def test_saving_memory_changes_nothing(crew, job, expected, strategy):
     assert_follows(crew.train(made, SMALL_CHUNKS), expected)
 
 
+def test_ddp_accumulates_in_its_own_buckets(crew, job, expected):
+    assert_follows(crew.train(job(workers=2), check_gradients_are_held_once), expected)
+
+
 def test_compiling_changes_nothing(crew, job, expected):
     made = job(compile=True, workers=2, strategy="fsdp", activation_checkpointing=True)
     assert_follows(crew.train(made, trace_only), expected)
@@ -42,13 +46,15 @@ def test_compiling_changes_nothing(crew, job, expected):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize(
-    "family", ["qwen2", "qwen3", "olmo2", "gemma2", "gemma3_text", "gpt2", "qwen3_moe", "granite"]
+    "family", ["qwen2", "qwen3", "olmo2", "gemma2", "gemma3_text", "gemma3", "gpt2", "qwen3_moe", "granite"]
 )
 def test_every_family_follows_a_plain_loop(crew, job, family, strategy):
     made = job(family=family, workers=2, strategy=strategy, max_steps=3)
     trained = crew.train(made, SMALL_CHUNKS)
     assert_follows(trained, plain_loop(made, trained.dataset_key, 3))
-    assert read_history(trained.run).attempts[0].notes == []
+    # Gemma 2 caps its attention scores, which only its own attention does.
+    notes = read_history(trained.run).attempts[0].notes
+    assert ["its own attention (eager)" in note for note in notes] == [True] * (family == "gemma2")
 
 
 @pytest.mark.parametrize(("family", "strategy"), [("bloom", "ddp"), ("lfm2", "fsdp")])
