@@ -160,4 +160,4 @@ def _pretrained(name: str, with_weights: bool, with_code: bool) -> Upload:
 
 def _identified(paths: dict[str, Path]) -> dict[str, File]:
     with remembering() as recall:
-        return {key: local_file(path, "text", None, recall) for key, path in paths.items()}
+        return {key: local_file(str(path), "text", None, recall) for key, path in paths.items()}
