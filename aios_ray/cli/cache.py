@@ -162,7 +162,7 @@ def _shown(dataset: dict[str, Any]) -> str:
         ),
         ("Needed by", ", ".join(dataset["unfinished_runs"]) or "no unfinished run"),
     ]
-    sources = [("ROWS", "TOKENS", "TRAINED", "SHARE", "HELD OUT", "DROPPED", "SOURCE")]
+    sources: list[tuple[str, ...]] = [("ROWS", "TOKENS", "TRAINED", "SHARE", "HELD OUT", "DROPPED", "SOURCE")]
     for s in statistics["sources"]:
         counts = (f"{s[name]:,}" for name in ("rows", "tokens", "trained_tokens"))
         rest = f"{s['share']['trained_tokens']:.1%}", f"{s['eval_rows']:,}", f"{sum(s['dropped'].values()):,}"

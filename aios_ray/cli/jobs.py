@@ -105,12 +105,13 @@ def cancel(
     """Stop a job. It saves a checkpoint first, and submitting it again resumes from there."""
     jobs = _jobs(namespace, context, address)
     job = _named(jobs, name)
-    if job.ended:
+    is_over = job.ended and not job.may_run_on
+    if is_over:
         summary = f"The job {job.name} had ended already: {job.state}."
     else:
         jobs.cancel(job.name)
         summary = f"Cancelled the job {job.name}. If it is training, it saves a checkpoint and then stops."
-    common.show({"name": job.name, "cancelled": not job.ended}, summary, as_json)
+    common.show({"name": job.name, "cancelled": not is_over}, summary, as_json)
 
 
 def _jobs(namespace: str | None, context: str | None, address: str | None) -> "Jobs":

@@ -18,6 +18,9 @@ PROGRAM = "exec aios run-submitted"
 MAX_ENTRYPOINT_BYTES = 100_000
 """Linux takes at most 128 KiB in one argument, and KubeRay's whole script is one."""
 
+NO_CLUSTER = "does not exist. Install it again, or cancel the job."
+"""Ends the one obstacle that does not pass by itself."""
+
 Command = Literal["prepare", "train"]
 State = Literal[
     "new", "queued", "starting", "running", "retrying", "stopping", "succeeded", "failed", "stopped"
@@ -79,6 +82,10 @@ class Status:
     command: str | None = None
     storage: str | None = None
     message: str = ""
+    may_run_on: bool = False
+    """It counts as failed, but nothing has stopped its Ray job."""
+    start_seconds: int | None = None
+    """How long it may take to start."""
 
     @property
     def ended(self) -> bool:

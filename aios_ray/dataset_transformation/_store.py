@@ -75,5 +75,5 @@ class StoredTable:
 
 def _checksum(path: Path) -> str | None:
     with suppress(FileNotFoundError), path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     return None

@@ -7,16 +7,17 @@ server that stays away for a while costs only the looks that it missed.
 import re
 import time
 from collections.abc import Callable, Iterable
+from math import inf
 
 from aios_ray import console
-from aios_ray.cluster.submission import PROGRAM, Jobs, Status, Unreachable
+from aios_ray.cluster.submission import NO_CLUSTER, PROGRAM, Jobs, Status, Unreachable
 from aios_ray.errors import AiosError
 from aios_ray.pipeline.submitted import stored_log
 
 POLL_SECONDS = 2.0
 OBSTACLE_SECONDS = 10.0
 PATIENCE_SECONDS = 900.0
-"""For a cluster that does not answer, and for an operator that does not take the job."""
+"""For a cluster that does not answer or is gone, and for a job that the operator does not move on."""
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _RAY_CHATTER = re.compile(
@@ -80,7 +81,7 @@ def whole_log(jobs: Jobs, name: str, storage: str | None, stored: bool) -> list[
 def _until_ended(jobs: Jobs, name: str, show: Callable[[str], None]) -> tuple[Status, set[str]]:
     new_lines, recent = jobs.log(name), list[str]()
     state, obstacles = "", set[str]()
-    changed = answered = time.monotonic()
+    changed = answered = cluster_seen = time.monotonic()
     next_obstacles, away = 0.0, False
     while True:
         now = time.monotonic()
@@ -104,6 +105,14 @@ def _until_ended(jobs: Jobs, name: str, show: Callable[[str], None]) -> tuple[St
             if state == "new" and now - changed > PATIENCE_SECONDS:
                 raise AiosError(
                     f"No operator has taken the job {name}. It starts once KubeRay's operator runs."
+                )
+            # KubeRay's deadline ends once the submitter is made, and it misses a cluster that is gone.
+            cluster_seen = cluster_seen if any(o.endswith(NO_CLUSTER) for o in obstacles) else now
+            late = state == "starting" and now - changed > (status.start_seconds or inf) + PATIENCE_SECONDS
+            if late or now - cluster_seen > PATIENCE_SECONDS:
+                raise AiosError(
+                    " ".join([f"The job {name} is stuck.", *sorted(obstacles)])
+                    + f" To end it: aios jobs cancel {name} {jobs.options}"
                 )
             answered, away = now, False
         except Unreachable as error:

@@ -60,7 +60,7 @@ def summary(result: dict[str, Any], marks: str) -> str:
 
 def _marked(row: dict[str, Any], marks: str) -> str:
     """Where the text itself holds one of the marks, a backslash goes before it."""
-    opening, closing, boundary, line_break = marks
+    opening, closing, boundary, line_break = list(marks)
     spelling = {ord("\n"): line_break, **{ord(mark): f"\\{mark}" for mark in marks}}
     runs = []
     for trained, tokens in groupby(zip(row["tokens"], row["trained"], strict=True), lambda token: token[1]):

@@ -79,6 +79,10 @@ def test_the_gpu_defaults_are_replaced_and_not_merged(selector):
         ({"head": {"rayStartParams": {"port": "1; id"}}}, "/head/rayStartParams/port"),
         ({"env": {"AWS_SECRET_ACCESS_KEY": "x"}}, "envFromSecret"),
         ({"gpuWorkers": {"env": {"HF_TOKEN": "x"}}}, "envFromSecret"),
+        ({"env": {"MLFLOW_TRACKING_URI": "https://user:secret@host"}}, "envFromSecret"),
+        ({"job": {**REMOTE_JOB, "storage": "./out"}}, "cannot see ./out"),
+        ({"job": {**REMOTE_JOB, "model": {"name_or_path": "./mine"}}}, "cannot see ./mine"),
+        ({"job": {**REMOTE_JOB, "tokenizer": {"chat_template": "t.jinja"}}}, "cannot see t.jinja"),
         ({"job": "job.yaml"}, "--set-file"),
         ({"job": {**REMOTE_JOB, "data": {"sources": [{"path": "chat.jsonl"}]}}}, "cannot see chat.jsonl"),
         ({"job": {**REMOTE_JOB, "data": {"sources": ["s3://key:secret@b/x"]}}}, "credentials"),
@@ -220,3 +224,13 @@ def test_an_upgrade_keeps_gpu_pods_and_a_finished_job(namespace, server_side):
     assert not any(
         namespace.items(kind) for kind in ("RayCluster", "RayJob", "Role", "NetworkPolicy", "Secret")
     )
+
+
+def test_an_upgrade_never_stops_the_running_job(namespace):
+    namespace.helm("install", {**BUCKET, "job": REMOTE_JOB})
+    name = namespace.items("RayJob")[0]["metadata"]["name"]
+    namespace.set_status("RayJob", name, jobDeploymentStatus="Running", jobStatus="RUNNING")
+    for values in (BUCKET, {**BUCKET, "job": {**REMOTE_JOB, "name": "second"}}):
+        assert f"would stop the running job {name}" in namespace.helm("upgrade", values, status=1)
+    namespace.helm("upgrade", {"image": {"tag": "next"}}, "--reset-then-reuse-values")
+    assert [job["metadata"]["name"] for job in namespace.items("RayJob")] == [name]

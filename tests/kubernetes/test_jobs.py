@@ -261,3 +261,20 @@ def test_cancel_deletes_only_a_job_that_is_going(job):
     assert "There is no job" in cli("jobs", "status", "My Run/1", status=1).stderr
     job.namespace.create("RayJob", {"metadata": {"name": "tutor"}, "spec": {"entrypoint": "python other.py"}})
     assert "There is no job" in cli("jobs", "cancel", "tutor", status=1).stderr
+
+
+def test_a_job_that_the_operator_lost_touch_with_can_be_cancelled(job):
+    job.report("Failed", "RUNNING", reason="JobStatusCheckTimeoutExceeded")
+    assert "may still be running" in cli("jobs", "logs", job.name, "-f", status=1).stderr
+    assert "Cancelled" in cli("jobs", "cancel", job.name).stdout
+    assert job.namespace.items("RayJob") == []
+
+
+@pytest.mark.parametrize(("outcome", "cluster"), [(None, "aios"), ("RUNNING", "gone")])
+def test_waiting_ends_in_states_that_the_operator_never_leaves(job, monkeypatch, outcome, cluster):
+    """A submitter that cannot start, and a cluster that was deleted."""
+    job.report("Running", outcome, rayClusterName=cluster)
+    monkeypatch.setattr(
+        follow, "time", SimpleNamespace(monotonic=count(0, 600).__next__, sleep=lambda _: None)
+    )
+    assert f"The job {job.name} is stuck." in cli("jobs", "logs", job.name, "-f", status=1).stderr

@@ -22,7 +22,10 @@ _CURES = {
     "PreRunningDeadlineExceeded": "Its cluster was not ready in time. Mend what kept the pods from starting "
     "(`kubectl get events`), or raise cluster.start_timeout_minutes.",
     "SubmissionFailed": "The head was lost or cannot be reached. Submit the job again to resume.",
+    "JobStatusCheckTimeoutExceeded": "The operator cannot reach port 8265. Check the NetworkPolicy.",
 }
+_LOST_TOUCH = ("SubmissionFailed", "JobStatusCheckTimeoutExceeded")
+_MAY_RUN_ON = "It may still be running on the cluster; `aios jobs cancel` stops it."
 _FAILURE_BANNER = re.compile(r"\sERR cli\.py:\d+ -- \S*-----")
 """After it, `ray job logs` only repeats the end of the log."""
 
@@ -78,15 +81,23 @@ def state_of(job: Object) -> State:
 
 def _status(job: Object) -> Status:
     notes, status = job["metadata"].get("annotations", {}), job.get("status", {})
+    spec, state = job["spec"], state_of(job)
+    # When KubeRay loses touch with a job on a shared cluster, it calls it failed and leaves it running.
+    lost_touch = status.get("reason") in _LOST_TOUCH or status.get("jobStatus") in ("PENDING", "RUNNING")
+    is_over = status.get("jobStatus") in ("SUCCEEDED", "FAILED", "STOPPED")
+    may_run_on = state == "failed" and "clusterSelector" in spec and lost_touch and not is_over
+    advice = [_CURES.get(status.get("reason")), _MAY_RUN_ON if may_run_on else None]
     return Status(
         name=job["metadata"]["name"],
-        state=state_of(job),
+        state=state,
         created=job["metadata"]["creationTimestamp"],
         cluster=cluster_of(job),
         run=notes.get("aios-ray/run"),
         command=notes.get("aios-ray/command"),
         storage=notes.get("aios-ray/storage"),
-        message=f"{status.get('message', '')}\n{_CURES.get(status.get('reason'), '')}".strip(),
+        message="\n".join(filter(None, [status.get("message"), *advice])).strip(),
+        may_run_on=may_run_on,
+        start_seconds=spec.get("preRunningDeadlineSeconds"),
     )
 
 

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from aios_ray.cluster.kubernetes.api import EVENTS, PODS, RAY_CLUSTERS, Api, Object
 from aios_ray.cluster.kubernetes.manifest import QUEUE_LABEL
+from aios_ray.cluster.submission import NO_CLUSTER
 
 _OPERATOR_SECONDS = 20
 _RECENT_SECONDS = 180
@@ -42,7 +43,7 @@ def _obstacles(api: Api, job: Object) -> Iterator[str]:
         if failure := _condition(found, "ReplicaFailure", "True"):
             yield f"KubeRay cannot create a pod of {cluster}: {failure.get('message')}"
     elif "clusterSelector" in job["spec"]:
-        yield f"The cluster {cluster} does not exist. Install it again, or cancel the job."
+        yield f"The cluster {cluster} {NO_CLUSTER}"
     pending = [pod for pod in pods if pod.get("status", {}).get("phase") == "Pending"]
     for pod in pending:
         yield from _of_pod(pod)

@@ -21,12 +21,24 @@
   {{- end -}}
 {{- end -}}
 {{- range $env := list .Values.env .Values.head.env .Values.cpuWorkers.env .Values.gpuWorkers.env -}}
-  {{- range $name, $_ := $env -}}
-    {{- if regexMatch "(^|_)(SECRET|PASSWORD|TOKEN|KEY|KEY_ID)$" (upper $name) -}}
+  {{- range $name, $value := $env -}}
+    {{- if or (regexMatch "(^|_)(SECRET|PASSWORD|TOKEN|KEY|KEY_ID)$" (upper $name)) (regexMatch "://[^/]*@" (toString $value)) -}}
       {{- fail (printf "env.%s looks like a credential, and values end up in manifests. Put it in a Secret, and name that in envFromSecret." $name) -}}
     {{- end -}}
     {{- if eq $name "AIOS_STORAGE" -}}
       {{- fail "env.AIOS_STORAGE is set by the chart. Use storage.uri or storage.existingClaim." -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- if .Release.IsUpgrade -}}
+  {{- /* Helm deletes a RayJob that the new values no longer give, and that stops its training. */ -}}
+  {{- $kept := "" -}}
+  {{- if .Values.job }}{{ $kept = include "aios.jobName" . }}{{ end -}}
+  {{- range (lookup "ray.io/v1" "RayJob" .Release.Namespace "").items -}}
+    {{- $ours := eq (dig "metadata" "annotations" "meta.helm.sh/release-name" "" .) $.Release.Name -}}
+    {{- $going := not (has (dig "status" "jobDeploymentStatus" "" .) (list "" "Complete" "Failed" "ValidationFailed")) -}}
+    {{- if and $ours $going (ne .metadata.name $kept) -}}
+      {{- fail (printf "This upgrade would stop the running job %s. Give the same `job` again (--reset-then-reuse-values does), or first run `aios jobs cancel %s`." .metadata.name .metadata.name) -}}
     {{- end -}}
   {{- end -}}
 {{- end -}}
@@ -45,6 +57,16 @@
   {{- if kindIs "map" . }}{{ $path = .path }}{{ end -}}
   {{- if not (regexMatch "^(/|[a-z0-9]+://)" (toString $path)) -}}
     {{- fail (printf "job.data.sources: the cluster cannot see %v. Give a URI or a path on a volume, or send local files with `aios submit`." $path) -}}
+  {{- end -}}
+{{- end -}}
+{{- if and .storage (not (regexMatch "^(/|[a-z0-9]+://)" (toString .storage))) -}}
+  {{- fail (printf "job.storage: the cluster cannot see %v. Remove it, or give a URI or a path on a volume." .storage) -}}
+{{- end -}}
+{{- $tokenizer := .tokenizer | default dict -}}
+{{- range list .model.name_or_path $tokenizer.name_or_path $tokenizer.chat_template -}}
+  {{- $local := or (regexMatch "^[.~]" (toString .)) (regexMatch "(?i)^[^/:][^:]*[.](jinja2?|j2)$" (toString .)) -}}
+  {{- if $local -}}
+    {{- fail (printf "job: the cluster cannot see %v. Give a URI or a path on a volume, or send local files with `aios submit`." .) -}}
   {{- end -}}
 {{- end -}}
 {{- if regexMatch "://[^/\"]*@" (toJson .) -}}
