@@ -16,7 +16,7 @@ from aios_ray.cache.survey import Survey
 from aios_ray.sources.blocks.info import storable
 from aios_ray.tasks import RunTasks
 
-_BYTES_A_SECOND = {"auto": 14e6, "reference": 2e6}
+_BYTES_A_SECOND = {"auto": 10e6, "reference": 2e6}
 """What one core tokenizes, roughly. This only decides whether Ray is worth starting."""
 SURVEY_SECONDS = 0.01
 

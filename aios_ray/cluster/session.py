@@ -20,6 +20,8 @@ from aios_ray.tasks import Item, Result, run_directly
 
 _START_SECONDS = 12.0
 """What starting an embedded Ray and its workers costs, roughly."""
+_PROCESS_SECONDS = 2.5
+"""The same for plain processes."""
 _DIRECT_SECONDS = 1.0
 
 
@@ -94,19 +96,25 @@ class Session:
         self, function: Callable[[Item], Result], items: Sequence[Item], seconds: float
     ) -> Iterator[tuple[int, Result]]:
         """See `RunTasks`."""
-        if not items or not self._wants_ray(len(items), seconds):
-            return run_directly(function, items, seconds)
-        self.start()
-        from aios_ray.cluster.ray_data import run_on_ray_data
+        processes = min(len(items), _cores())
+        saved = seconds * (1 - 1 / max(processes, 1))
+        if items and self._wants_ray(seconds, saved):
+            self.start()
+            from aios_ray.cluster.ray_data import run_on_ray_data
 
-        return run_on_ray_data(function, items, seconds)
+            return run_on_ray_data(function, items, seconds)
+        if self._executor == "auto" and saved > _PROCESS_SECONDS:
+            from aios_ray.cluster.processes import run_on_processes
 
-    def _wants_ray(self, tasks: int, seconds: float) -> bool:
+            return run_on_processes(function, items, processes)
+        return run_directly(function, items, seconds)
+
+    def _wants_ray(self, seconds: float, saved: float) -> bool:
+        """`saved` is what this machine's other cores would take off the `seconds` of one."""
         if self._executor != "auto":
             return self._executor == "ray"
         if not self.embedded:
             return seconds > _DIRECT_SECONDS
-        saved = seconds * (1 - 1 / min(tasks, _cores()))
         return saved > (_DIRECT_SECONDS if self._connected else _START_SECONDS)
 
 
