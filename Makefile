@@ -4,7 +4,7 @@ PROGRAMS := minio-server etcd kubernetes-server kubernetes-client kubernetes-hel
 ISOLATE ?= 1
 export ISOLATE
 
-.PHONY: install demo test lint docs bench
+.PHONY: install demo test test-first-half test-second-half lint docs bench
 
 install: .venv/.installed
 
@@ -14,7 +14,18 @@ demo: .venv/.installed
 
 # TESTS narrows the run, as in `make test TESTS="tests/cache -k damage"`.
 test: .venv/.dev .venv/.models .tools/.installed
+ifdef TESTS
 	scripts/isolate $(BIN)/pytest $(TESTS)
+else
+	$(MAKE) --no-print-directory --jobs=$(if $(filter 0,$(ISOLATE)),1,2) --keep-going test-first-half test-second-half
+endif
+
+# Side by side, each in a network of its own. Much of their time is one core's work, or waiting for servers.
+FIRST_HALF := tests/kubernetes tests/training tests/tokenization
+test-first-half:
+	scripts/isolate $(BIN)/pytest $(FIRST_HALF) --quiet
+test-second-half:
+	scripts/isolate $(BIN)/pytest $(addprefix --ignore=,$(FIRST_HALF)) --quiet
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
