@@ -294,9 +294,9 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(call):
         call(["data/missing.jsonl", "1.0"])
 
 
-def test_without_datasets_the_error_names_the_extra(call, monkeypatch):
+def test_without_datasets_the_error_names_the_package(call, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(ImportError, match=r"aios-ray\[datasets\]"):
+    with pytest.raises(ImportError, match="pip install datasets"):
         call()
 
 
