@@ -21,7 +21,7 @@ else
 endif
 
 # Side by side, each in a network of its own. Much of their time is one core's work, or waiting for servers.
-FIRST_HALF := tests/kubernetes tests/training tests/tokenization
+FIRST_HALF := tests/kubernetes tests/training tests/tokenization tests/sources tests/runs
 test-first-half:
 	scripts/isolate $(BIN)/pytest $(FIRST_HALF) --quiet
 test-second-half:
