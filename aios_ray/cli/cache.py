@@ -55,9 +55,12 @@ def verify(
 ) -> None:
     """Check every stored byte. Exits 1 on damage."""
     from aios_ray.pipeline.upkeep import verify_datasets
+    from aios_ray.storage import Directory
 
     common.divert_chatter()
     place = common.named_storage(storage)
+    if storage and isinstance(place, Directory) and not place.root.is_dir():  # A typo must not pass for ever.
+        raise UsageError(f"There is no directory {place.uri}. Correct --storage.")
     reports = verify_datasets(place, keys or [], repair)
     lines = []
     for report in reports:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from aios_ray import console, folders
-from aios_ray.errors import UsageError
 
 if TYPE_CHECKING:
     from aios_ray.job import Job
@@ -51,12 +50,9 @@ def start_job(job_file: str, overrides: list[str] | None, no_auto_preprocess: bo
 
 def named_storage(location: str | None) -> "Storage":
     """What `--storage` stands for."""
-    from aios_ray.storage import Directory, open_storage
+    from aios_ray.storage import open_storage
 
-    storage = open_storage(location or folders.default_storage())
-    if location and isinstance(storage, Directory) and not storage.root.is_dir():
-        raise UsageError(f"There is no directory {storage.uri}. Correct --storage.")
-    return storage
+    return open_storage(location or folders.default_storage())
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

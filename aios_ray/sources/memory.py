@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from aios_ray import folders
+from aios_ray.errors import AiosError
 
 
 class Recall:
@@ -39,7 +40,7 @@ def remembering() -> Iterator[Recall]:
     """Every answer can be worked out again, so a memory that is damaged or read-only only costs time."""
     database = None
     with ExitStack() as stack:
-        with suppress(OSError, sqlite3.Error):
+        with suppress(AiosError, sqlite3.Error):
             path = folders.scratch("sources") / "answers-1.sqlite"
             database = stack.enter_context(closing(sqlite3.connect(path)))
             database.execute("CREATE TABLE IF NOT EXISTS answers (subject PRIMARY KEY, version, answer)")
