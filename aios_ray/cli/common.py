@@ -16,11 +16,26 @@ if TYPE_CHECKING:
     from aios_ray.job import Job
     from aios_ray.storage import Storage
 
+
+def _setting_names(incomplete: str) -> list[str]:
+    """What the shell offers for an override."""
+    from aios_ray.job.file import dotted, settings_of
+
+    places = [place for place, _ in settings_of()]
+    values = (f"{dotted(place)}=" for place in places if all(place != other[:-1] for other in places))
+    found = [name for name in values if name.startswith(incomplete)]
+    # A shell puts a space after its only candidate, and the value has yet to come.
+    return [*found, f"{found[0]}VALUE"] if len(found) == 1 else found
+
+
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[SETTING=VALUE]...", help="Overrides, such as train.workers=4.", show_default=False
+        metavar="[SETTING=VALUE]...",
+        help="Overrides, such as train.workers=4.",
+        show_default=False,
+        autocompletion=_setting_names,
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]

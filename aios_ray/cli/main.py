@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from aios_ray import console
-from aios_ray.cli import cache, common, prepare, preprocess, submit, train
+from aios_ray.cli import cache, common, job_file, jobs, prepare, preprocess, runs, submit, train
 from aios_ray.errors import AiosError
 
 app = typer.Typer(
@@ -22,8 +22,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (train, prepare, preprocess, submit):
+for commands in (job_file, train, prepare, preprocess, submit):
     app.add_typer(commands.app)
+app.add_typer(jobs.app, name="jobs")
+app.add_typer(runs.app, name="runs")
 app.add_typer(cache.app, name="cache")
 
 
@@ -55,9 +57,8 @@ def _terminate(number: int, _frame: object) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
-    gc.set_threshold(
-        100_000
-    )  # A piece is many small objects without cycles, which the default rescans often.
+    # A piece is many small objects without cycles, which the default rescans often.
+    gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

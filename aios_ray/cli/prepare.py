@@ -17,7 +17,7 @@ def prepare(
     no_auto_preprocess: common.NoAutoPreprocess = False,
     as_json: common.AsJson = False,
 ) -> None:
-    """Tokenize a job's data into the cache, unless it is there."""
+    """Tokenize a job's data into the cache. What is there already is reused."""
     from aios_ray.cluster.session import Session
     from aios_ray.pipeline.prepare import prepare
 
@@ -50,7 +50,7 @@ def inspect(
     no_auto_preprocess: common.NoAutoPreprocess = False,
     as_json: common.AsJson = False,
 ) -> None:
-    """Show rows with their trained tokens marked, and where each came from."""
+    """Show rows with their trained tokens marked. Each names the file and line that it came from."""
     from aios_ray.cluster.session import Session
     from aios_ray.pipeline.inspect import ASCII_MARKS, MARKS, inspect, summary
 

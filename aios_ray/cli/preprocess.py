@@ -44,7 +44,7 @@ def preprocess_dataset(
     ] = None,
     as_json: common.AsJson = False,
 ) -> None:
-    """Move a directory's data files to raw/, and write their samples in blocks."""
+    """Write a directory's samples in blocks. Its data files move to raw/."""
     from aios_ray.cluster.session import Session
     from aios_ray.errors import UsageError
     from aios_ray.job.source import Source

@@ -8,7 +8,6 @@ from aios_ray import console, folders
 from aios_ray.cli import common, jobs
 
 app = typer.Typer()
-app.add_typer(jobs.app, name="jobs")
 
 
 @app.command()
@@ -30,7 +29,7 @@ def submit(
     address: jobs.Address = None,
     as_json: common.AsJson = False,
 ) -> None:
-    """Run `aios train` on a cluster, after uploading the job's local files."""
+    """Run `aios train` on a cluster. The job's local files are uploaded first."""
     from aios_ray.job import load_job
     from aios_ray.pipeline.follow import follow
     from aios_ray.pipeline.submit import as_yaml, to_kubernetes, to_ray

@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from aios_ray.cli import common, runs
+from aios_ray.cli import common
 
 app = typer.Typer()
-app.add_typer(runs.app, name="runs")
 
 
 @app.command()

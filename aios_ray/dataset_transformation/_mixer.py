@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from aios_ray import console
 from aios_ray.dataset_transformation._errors import WrongCall
 from aios_ray.dataset_transformation._transforms import Transforms
 from aios_ray.job import Source
+from aios_ray.job.section import expanded
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _DATA_FILE = re.compile(r".*\.(jsonl?|parquet|arrow|[ct]sv|txt)(\.\w+)?", re.IGNORECASE)
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     """A float is a share, and an int a count."""
 
     def source(self, transforms: Transforms) -> Source:
-        path = Path(self.name).expanduser()
+        path = expanded(self.name)
         on_the_hub = _HUB_NAME.fullmatch(self.name) and not (path.exists() or _DATA_FILE.fullmatch(self.name))
         names_files = not on_the_hub and _DATA_FILE.fullmatch(self.name)
         return Source.model_validate(

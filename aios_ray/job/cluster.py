@@ -10,6 +10,8 @@ _LABEL = r"^[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?$"
 
 
 class ClusterSettings(Section):
+    """Where `aios submit` sends the job."""
+
     context: str | None = Field(None, min_length=1)
     """The kubeconfig's context. By default the current one."""
     namespace: str | None = Field(None, pattern=_LABEL)

@@ -16,6 +16,8 @@ TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
 
 class TokenizerSettings(Section):
+    """How samples become tokens."""
+
     name_or_path: NameOrLocation | None = None
     """A name on the Hub, a folder or a URI. By default the model's tokenizer, at the model's revision."""
     revision: str | None = None
@@ -66,12 +68,15 @@ class TokenizerSettings(Section):
 
 
 class DataSettings(Section):
+    """Which rows the dataset holds."""
+
     sources: tuple[Source, ...] = ()
     """What to read. An entry may be a bare path."""
     key: str | None = Field(None, pattern=r"^[0-9a-f]{4,32}$")
     """In place of `sources`: the key, or a unique start of it, of a dataset that is already in the cache."""
     auto_preprocess: bool = True
-    """Read a local directory through blocks, and make them when missing. Flag: `--no-auto-preprocess`."""
+    """Read a local directory through blocks. Making them moves its data files into `raw/`; `false`, or
+    `--no-auto-preprocess`, reads it in place."""
     max_seq_length: int = Field(4096, ge=2, le=1 << 24)
     """The most tokens in a row, and in a packed sequence."""
     overlong: Overlong = "auto"

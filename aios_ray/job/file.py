@@ -1,6 +1,7 @@
 """Reading a job file with its overrides, and saying what is wrong with it."""
 
 import difflib
+import json
 import re
 import typing
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,7 +49,7 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
         raise UsageError(f"{path} holds no settings. A job file has sections such as `model:` and `data:`.")
     overridden = {_override(settings, override): override for override in overrides}
     if settings.get("name") is None:
-        settings["name"] = re.sub(r"[^\w.-]+", "-", Path(name).stem).lstrip(".-")[:100] or "job"
+        settings["name"] = run_name(Path(name).stem)
     try:
         return Job.model_validate(settings, context={"folder": folder.uri})
     except ValidationError as error:
@@ -56,6 +57,11 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         where = _origin(first["loc"], overridden) or _file_line(path, text, first["loc"])
         raise UsageError(f"{where}: {_explain(first)}") from None
+
+
+def run_name(text: str) -> str:
+    """The nearest to `text` that a run can be called."""
+    return re.sub(r"[^\w.-]+", "-", text).lstrip(".-")[:100] or "job"
 
 
 def settings_of(section: type[BaseModel] = Job, above: Place = ()) -> Iterator[tuple[Place, Any]]:
@@ -70,6 +76,11 @@ def settings_of(section: type[BaseModel] = Job, above: Place = ()) -> Iterator[t
 
 def dotted(place: Place) -> str:
     return ".".join(map(str, place))
+
+
+def as_text(default: object) -> str:
+    """A setting's default, as a job file or an override spells it."""
+    return default if isinstance(default, str) else json.dumps(default).replace("e-0", "e-")
 
 
 class _Int(int):

@@ -12,7 +12,8 @@ from aios_ray.job.train import ModelSettings, TrainSettings
 
 
 class Job(Section):
-    name: str = Field("job", pattern=r"^\w[\w.-]{0,99}$")
+    # To an editor `\w` is ASCII only, so its pattern says what a name cannot hold.
+    name: str = Field("job", pattern=r"^\w[\w.-]{0,99}$", json_schema_extra={"pattern": r"^[^\s/.-][^\s/]*$"})
     """The run's name: letters, digits, `_`, `.` and `-`. By default the job file's stem."""
     storage: Location = Field(default_factory=default_storage)
     """A directory, or an `s3://`, `gs://` or `az://` URI. By default `$AIOS_STORAGE`, else the user's data

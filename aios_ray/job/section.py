@@ -52,12 +52,17 @@ class Section(BaseModel):
         return getattr(value, "as_written", value) if str in kinds else value
 
 
+def expanded(path: str) -> Path:
+    """With `~` as the home folder. `Path.expanduser` would fail on a file such as `~notes.txt`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def from_job_folder(value: str, info: ValidationInfo) -> str:
     """A URI as it is; a path made absolute, starting at the job file's folder."""
     value = value.removeprefix("file://")
     if is_uri(value):
         return value
-    folder, path = str((info.context or {}).get("folder") or Path.cwd()), Path(value).expanduser()
+    folder, path = str((info.context or {}).get("folder") or Path.cwd()), expanded(value)
     if is_uri(folder) and not path.is_absolute():
         scheme, _, prefix = folder.partition("://")
         return f"{scheme}://{posixpath.normpath(f'{prefix}/{path.as_posix()}')}"

@@ -33,6 +33,8 @@ class ModelSettings(Section):
 
 
 class TrainSettings(Section):
+    """How the model is trained."""
+
     workers: int = Field(1, ge=1, le=65536)
     """One per GPU; CPU processes where there is none."""
     min_workers: int | None = Field(None, ge=1)
@@ -82,7 +84,8 @@ class TrainSettings(Section):
     compile: bool = False
     """Compile each layer with `torch.compile`."""
     cpus_per_worker: float | None = Field(None, ge=0.01)
-    """CPUs that Ray reserves for a worker. By default none beside a GPU, and otherwise one."""
+    """CPUs for each worker. By default an equal share of this machine's; on a cluster, none beside a GPU, and
+    otherwise one."""
     gpu_memory_gb: float | None = Field(None, gt=0)
     """The memory of one GPU, to check that the model fits. By default that of the cluster's GPUs, or 80."""
 

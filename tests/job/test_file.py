@@ -26,6 +26,12 @@ def load(tmp_path):
     return load
 
 
+def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    sources = load(JOB, "data.sources=[~/a.txt, ~notes.txt]").data.sources
+    assert [source.path for source in sources] == [str(tmp_path / "home/a.txt"), str(tmp_path / "~notes.txt")]
+
+
 def test_defaults_and_paths(load, tmp_path, monkeypatch):
     monkeypatch.setenv("AIOS_STORAGE", "s3://bucket/aios")
     job = load()

@@ -1,0 +1,74 @@
+"""A JSON Schema of the job file, for editors. It admits all that `load_job` does, shorthands included."""
+
+import json
+from typing import Any
+
+from aios_ray.job.root import Job
+
+Schema = dict[str, Any]
+
+_YES_OR_NO = "|".join(
+    "".join(f"[{letter}{letter.upper()}]" for letter in word)  # A schema's patterns have no flag for case.
+    for word in ("yes", "no", "on", "off", "true", "false", "y", "n", "t", "f")
+)
+_ALSO_WRITTEN_AS: dict[str, tuple[list[str], Schema]] = {
+    # To a YAML 1.1 parser `2e-5` is text, and to a YAML 1.2 parser `1_000` and `yes` are.
+    "number": (["string"], {"pattern": r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?$"}),
+    "integer": (["string"], {"pattern": r"^[-+]?\d[\d_]*(\.0*|(\.\d*)?[eE]\+?\d+)?$"}),
+    "boolean": (["string", "integer"], {"pattern": f"^({_YES_OR_NO}|0|1)$", "minimum": 0, "maximum": 1}),
+    "string": (["number"], {}),
+}
+
+
+def schema_text() -> str:
+    return json.dumps(job_schema(), indent=2) + "\n"
+
+
+def job_schema() -> Schema:
+    """In draft 7 and without references, which is what editors support best."""
+    strict = Job.model_json_schema()
+    schema = _as_written(strict, strict.pop("$defs"))
+    del schema["properties"]["name"]["default"]  # It depends on the file's name.
+    source = schema["properties"]["data"]["properties"]["sources"]["items"]
+    source |= {"type": ["object", "string"], "minLength": 1}
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "An aios-ray job", **schema}
+
+
+def _as_written(strict: Schema, definitions: dict[str, Schema]) -> Schema:
+    """pydantic describes a value once it is validated. This describes how a file may spell it."""
+    schema = _flattened(strict, definitions)
+    if "description" in schema:
+        schema["description"] = " ".join(schema["description"].split())
+    if "prefixItems" in schema:
+        schema["items"] = schema.pop("prefixItems")[0]
+    for inner in ("items", "additionalProperties"):
+        if isinstance(schema.get(inner), dict):
+            schema[inner] = _as_written(schema[inner], definitions)
+    if "properties" in schema:
+        schema["properties"] = {n: _as_written(s, definitions) for n, s in schema["properties"].items()}
+        for name, setting in schema["properties"].items():
+            if name not in schema.get("required", ()):
+                _admit_null(setting)
+    if "type" not in schema or "enum" in schema:
+        return schema
+    others, rules = _ALSO_WRITTEN_AS.get(schema["type"], ([], {}))
+    return {**schema, **rules, "type": [schema["type"], *others]}
+
+
+def _flattened(schema: Schema, definitions: dict[str, Schema]) -> Schema:
+    """One set of rules in place of a reference or a union, so that an editor names the broken rule."""
+    own = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf", "title")}
+    if "$ref" in schema:
+        return _flattened(definitions[schema["$ref"].rpartition("/")[2]], definitions) | own
+    kinds = [_flattened(kind, definitions) for kind in schema.get("anyOf", ()) if kind != {"type": "null"}]
+    if len(kinds) > 1:
+        return {"enum": [word for kind in kinds for word in kind.get("enum") or [kind["const"]]], **own}
+    return (kinds[0] if kinds else {}) | own
+
+
+def _admit_null(setting: Schema) -> None:
+    if "enum" in setting:
+        setting.pop("type", None)
+        setting["enum"] = [*setting["enum"], None]
+    else:
+        setting["type"] = [*setting["type"], "null"]

@@ -1,0 +1,139 @@
+"""The commented job file that `aios init` writes."""
+
+import io
+import os
+import re
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job.file import as_text, dotted, run_name, settings_of
+from aios_ray.job.schema import schema_text
+from aios_ray.job.section import expanded
+from aios_ray.storage import is_uri
+
+SCHEMA_FILE = ".aios-job.schema.json"
+"""Hidden, so that it is never taken for data where the job's folder is itself a source."""
+
+_WIDTH = 100
+_FIELDS = {dotted(place): field for place, field in settings_of()}
+
+
+def write_starter(path: str, sources: Sequence[str], model: str, overwrite: bool) -> Path:
+    """Write a job at `path`, and the schema beside it. `sources` and `model` start at the current folder."""
+    if is_uri(path) or (file := expanded(path)).is_dir():
+        raise UsageError(f"--output cannot be {path!r}. Name a local file, such as job.yaml.")
+    text = starter([_source(source, file.parent) for source in sources], _model(model, file.parent))
+    schema = file.with_name(SCHEMA_FILE)
+    if os.path.lexists(file) and not overwrite:
+        raise UsageError(f"{file} exists already. Choose another --output, or add --overwrite.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if overwrite or not schema.exists():
+            schema.write_text(schema_text(), encoding="utf-8")
+        with file.open("w" if overwrite else "x", encoding="utf-8") as stream:
+            stream.write(text)
+    except OSError as error:
+        raise AiosError(f"Cannot write {file}: {error.strerror}. Choose another --output.") from error
+    return file
+
+
+def starter(sources: Sequence[str], model: str) -> str:
+    # Everybody's `job.yaml` would otherwise be the same run in a shared storage.
+    name = run_name(f"{_last_word(sources[0]).partition('.')[0]}-{_last_word(model)}")
+    lines = [
+        f"# yaml-language-server: $schema={SCHEMA_FILE}",
+        "# Relative paths start at this file's folder. `aios schema` describes every setting.",
+        "",
+        _setting("name", _quoted(name)),
+        _setting("storage", example="s3://bucket/aios"),
+        "\nmodel:",
+        _setting("model.name_or_path", _quoted(model)),
+        _setting("model.lora", example="{rank: 16}"),
+        "\ntokenizer:",
+        _setting("tokenizer.chat_template"),
+        "\ndata:",
+        "  sources:",
+        _comment("data.sources.0.path", "    "),
+        f"    - path: {_quoted(sources[0])}",
+        _setting("data.sources.0.columns", example="{prompt: query, completion: reply}"),
+        _setting("data.sources.0.fraction", example="0.5"),
+        _setting("data.sources.0.eval_rows"),
+        *(f"    - path: {_quoted(source)}" for source in sources[1:]),
+        *(_setting(f"data.{name}") for name in ("auto_preprocess", "max_seq_length", "train_on")),
+        "\ntrain:",
+        *(_setting(f"train.{name}") for name in ("workers", "strategy", "epochs")),
+        _setting("train.max_steps", example="100"),
+        *(_setting(f"train.{name}") for name in ("global_batch_sequences", "micro_batch_sequences")),
+        *(_setting(f"train.{name}") for name in ("learning_rate", "activation_checkpointing")),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _setting(name: str, value: str | None = None, example: str | None = None) -> str:
+    """A setting under its description: with `value`, with its default, or commented out with an example."""
+    indent, key = "  " * name.count("."), name.rpartition(".")[2]
+    if example:
+        return f"{_comment(name, indent)}\n{indent}# {key}: {example}"
+    return f"{_comment(name, indent)}\n{indent}{key}: {value or as_text(_FIELDS[name].default)}"
+
+
+def _comment(name: str, indent: str) -> str:
+    description = " ".join(_FIELDS[name].description.split())
+    return textwrap.fill(description, _WIDTH, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
+
+
+def _quoted(text: str) -> str:
+    """One line that YAML reads back as this text, whatever it holds."""
+    yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_style, yaml.width = '"', sys.maxsize  # type: ignore[assignment]
+    yaml.dump(text, stream)
+    return stream.getvalue().rstrip("\n")
+
+
+def _last_word(location: str) -> str:
+    """The last part of a path that is a name, and neither a pattern nor dots."""
+    return next((part for part in re.split(r"[/\\]", location)[::-1] if re.match(r"\w", part)), "")
+
+
+def _source(source: str, folder: Path) -> str:
+    source = _checked(source, "A source")
+    if is_uri(source):
+        return source
+    if not expanded(source).exists() and not any(sign in source for sign in "*?["):
+        raise UsageError(
+            f"There is no file or directory {source}. Check the path; a dataset on the Hub is hf://OWNER/NAME."
+        )
+    return _seen_from(folder, source)
+
+
+def _model(model: str, folder: Path) -> str:
+    model = _checked(model, "--model")
+    if is_uri(model):
+        return model
+    if expanded(model).is_dir():
+        return _seen_from(folder, model)
+    if model.startswith((".", "~", "/")):
+        raise UsageError(f"There is no folder {model}. Correct --model.")
+    return model
+
+
+def _checked(text: str, what: str) -> str:
+    if not text or text != text.encode(errors="ignore").decode():
+        raise UsageError(f"{what} cannot be {text!r}. Give a name that is not empty, and is valid UTF-8.")
+    return text.removeprefix("file://")
+
+
+def _seen_from(folder: Path, path: str) -> str:
+    """A relative path stays relative, so that the job can move together with its files."""
+    if expanded(path).is_absolute():
+        return path
+    target, start = Path(os.path.normpath(Path.cwd() / path)), Path(os.path.normpath(folder.absolute()))
+    if target.is_relative_to(start):
+        return f"./{target.relative_to(start).as_posix()}".removesuffix("/.")
+    # Behind a symbolic link, where `..` leads depends on how the job file is reached.
+    return Path(os.path.relpath(target, start)).as_posix() if start == start.resolve() else str(target)
