@@ -1,0 +1,55 @@
+import json
+
+import jsonschema
+import pytest
+import yaml
+
+from aios_ray.job import load_job
+from aios_ray.job.schema import job_schema
+from aios_ray.runs.base_model import Shape
+from aios_ray.runs.memory import H100_BYTES, estimate
+from tests.cli.in_process import aios_json, as_the_only_worker
+from tests.models import conversations, tiny_model
+from tests.support import ROOT, write_jsonl
+
+EXAMPLES = ROOT / "examples"
+each_job = pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.name)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=4096)
+    config = folder / "tokenizer_config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "bos_token": "<|start|>"}))
+    return folder
+
+
+@each_job
+def test_the_schema_accepts_it_and_the_readme_lists_it(example):
+    jsonschema.validate(yaml.safe_load(example.read_text()), job_schema())
+    assert f"({example.name})" in (EXAMPLES / "README.md").read_text()
+
+
+@each_job
+def test_it_trains_with_a_tiny_model_and_made_up_data(isolated, example, model, tmp_path):
+    overrides = [f"storage={tmp_path}/storage", f"model.name_or_path={model}"]
+    overrides += ["train.workers=1", "train.max_steps=1", "train.global_batch_sequences=1"]
+    for number, source in enumerate(load_job(example).data.sources):
+        if source.path.startswith(str(EXAMPLES)):
+            continue
+        folder = write_jsonl(tmp_path / f"{number}/chat.jsonl", conversations(40, number)).parent
+        overrides += [f"data.sources.{number}.path={folder}"]
+        amounts = [name for name in ("rows", "trained_tokens", "eval_rows") if getattr(source, name)]
+        overrides += [f"data.sources.{number}.{name}=20" for name in amounts]
+    with as_the_only_worker():
+        trained = aios_json("train", example, *overrides)
+    assert trained["steps"] == 1
+    assert 0 < trained["eval_loss"] != trained["initial_eval_loss"]
+
+
+def test_the_8b_job_suits_the_chart_s_default_gpus():
+    job = load_job(EXAMPLES / "8b-on-32-h100s.yaml")
+    gpus = yaml.safe_load((ROOT / "helm/aios-ray/values.yaml").read_text())["gpuWorkers"]
+    assert job.train.workers == gpus["maxReplicas"] * gpus["gpusPerPod"]
+    llama = Shape(8_030_000_000, 32, 4096, 14336, 128_256, 131_072, rotary=True)
+    assert estimate(llama, job, job.data.max_seq_length, job.train.workers).total_bytes < H100_BYTES
