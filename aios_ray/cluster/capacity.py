@@ -52,16 +52,11 @@ def gpu_bytes() -> int | None:
     return max(_GPU_GIB[kind] for kind in kinds) << 30 if kinds and _GPU_GIB.keys() >= set(kinds) else None
 
 
-def demand_of(train: TrainSettings, embedded: bool) -> Demand:
+def demand_of(train: TrainSettings) -> Demand:
     if may_use_gpus(train) and (train.device == "cuda" or _has_gpus() or _can_add_gpus()):
         # GPU nodes often offer no CPUs, to keep tokenizing away from them.
         return Demand(True, train.cpus_per_worker or 0)
-    if train.cpus_per_worker or not embedded:
-        return Demand(False, train.cpus_per_worker or 1)
-    # On the user's own machine, workers may share cores: two to a core, or four in all.
-    cores = ray.cluster_resources()["CPU"]
-    each = cores // train.workers or math.floor(100 * cores / train.workers) / 100
-    return Demand(False, max(each, min(0.5, cores / 4)))
+    return Demand(False, train.cpus_per_worker or 1)
 
 
 def draining_nodes() -> set[str]:

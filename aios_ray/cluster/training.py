@@ -20,6 +20,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from aios_ray import folders
 from aios_ray.cluster.capacity import Demand, draining_nodes
+from aios_ray.cluster.child import import_training
 from aios_ray.errors import AiosError
 from aios_ray.runs.assignment import Assignment, Interruption
 from aios_ray.runs.memory import out_of_memory
@@ -57,6 +58,7 @@ class _Trainer(DataParallelTrainer):
 def run_attempt(assignment: Assignment, demand: Demand, workers: int) -> None:
     """Return when the workers do. Ray Train retries nothing: it cannot tell which failures are worth it."""
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # `_DrainWatch` does its work.
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")  # How soon an end is noticed.
     with tempfile.TemporaryDirectory(dir=folders.scratch("train"), ignore_cleanup_errors=True) as unused:
         trainer = _Trainer(
             partial(_worker, assignment, demand),
@@ -106,6 +108,7 @@ def _cause(error: BaseException, assignment: Assignment) -> AiosError:
 
 def _worker(assignment: Assignment, demand: Demand) -> None:
     assignment.check_storage()  # First, since importing torch takes seconds.
+    import_training()
 
     from aios_ray.training.failures import explained
     from aios_ray.training.group import device_for, join, rendezvous, use_threads

@@ -1,12 +1,15 @@
-"""Starting workers until the run is finished: on Ray, or in the processes that torchrun has started."""
+"""Starting workers until the run is finished: on a Ray cluster, or on this machine."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from aios_ray import console
 from aios_ray.cache.shard import DamagedShard
+from aios_ray.cluster.machine import Machine
 from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError
 from aios_ray.job import Job
@@ -32,30 +35,76 @@ class Ready:
     max_seq_length: int
 
 
+class Placed(NamedTuple):
+    """The workers of one attempt."""
+
+    workers: int
+    device: str
+    launch: Callable[[Assignment], None]
+
+
 Launch = Callable[[Ready, Session], None]
 
 
-def on_ray(ready: Ready, session: Session) -> None:
-    """Restart after whatever a restart may cure, on as many workers as can be had."""
+@contextmanager
+def launcher(job: Job, session: Session) -> Iterator[Launch]:
+    """Ray Train where there is a cluster, and otherwise plain processes, which get ready meanwhile."""
+    if session.embedded:
+        with Machine(job.train) as machine:
+            yield partial(_on_machine, machine)
+    else:
+        yield _on_cluster
+
+
+def _on_machine(machine: Machine, ready: Ready, session: Session) -> None:
+    def place(restarting: bool) -> Placed:
+        gpus, gpu_bytes = machine.gpus()
+        if gpus and not restarting:
+            check_fit(ready, gpu_bytes)
+        workers = machine.workers(gpus)
+        launch = partial(machine.run_attempt, workers=workers, kind="cuda" if gpus else "cpu")
+        return Placed(workers, "GPU" if gpus else "CPU", launch)
+
+    _with_restarts(ready, session, place)
+
+
+def _on_cluster(ready: Ready, session: Session) -> None:
+    """On as many workers as can be had."""
     session.start()
     from aios_ray.cluster import capacity
-    from aios_ray.cluster.training import run_attempt
 
-    job, train = ready.job, ready.job.train
-    fewest = 1
+    train, fewest = ready.job.train, 1
     if capacity.may_use_gpus(train):
-        gpu_bytes = int((train.gpu_memory_gb or 0) * 2**30) or capacity.gpu_bytes() or memory.H100_BYTES
-        memory.check_fit(ready.shape, job, ready.max_seq_length, gpu_bytes)
-        fewest = memory.fewest_workers(ready.shape, job, ready.max_seq_length, gpu_bytes)
-    demand = capacity.demand_of(train, session.embedded)
-    restarting, repaired, in_vain = False, False, 0
-    while True:
+        gpu_bytes = check_fit(ready, capacity.gpu_bytes() or memory.H100_BYTES)
+        fewest = memory.fewest_workers(ready.shape, ready.job, ready.max_seq_length, gpu_bytes)
+    demand = capacity.demand_of(train)
+
+    def place(restarting: bool) -> Placed:
         at_least = train.min_workers or (fewest if restarting else train.workers)
         workers = capacity.wait_for_workers(demand, train, at_least, restarting)
+        from aios_ray.cluster.training import run_attempt  # Takes seconds, which a refusal is spared.
+
+        launch = partial(run_attempt, demand=demand, workers=workers)
+        return Placed(workers, "GPU" if demand.gpu else "CPU", launch)
+
+    _with_restarts(ready, session, place)
+
+
+def check_fit(ready: Ready, found_bytes: int) -> int:
+    """That the model fits on a GPU. Returns the size that counted: the job's own word goes first."""
+    gpu_bytes = int((ready.job.train.gpu_memory_gb or 0) * 2**30) or found_bytes
+    memory.check_fit(ready.shape, ready.job, ready.max_seq_length, gpu_bytes)
+    return gpu_bytes
+
+
+def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Placed]) -> None:
+    """Restart after whatever a restart may cure. `place` is told whether it is a restart."""
+    job, train = ready.job, ready.job.train
+    restarting, repaired, in_vain = False, False, 0
+    while True:
         saved = _newest_checkpoint(ready)
         try:
-            launch = partial(run_attempt, demand=demand, workers=workers)
-            return attempt(ready, workers, "GPU" if demand.gpu else "CPU", launch)
+            return attempt(ready, *place(restarting))
         except DamagedShard as damage:
             if repaired and _newest_checkpoint(ready) == saved:
                 raise

@@ -7,9 +7,8 @@ import threading
 from aios_ray.cluster.session import Session
 from aios_ray.errors import UsageError
 from aios_ray.job import Job
-from aios_ray.pipeline.attempts import Ready, attempt
+from aios_ray.pipeline.attempts import Ready, attempt, check_fit
 from aios_ray.pipeline.train import Trained, train
-from aios_ray.runs import memory
 from aios_ray.runs.assignment import Assignment
 
 
@@ -51,8 +50,7 @@ def train_here(job: Job, restart: bool) -> Trained | None:
         def launch(ready: Ready, _session: Session) -> None:
             on_gpus = group.device.type == "cuda"
             if on_gpus:
-                has = int((job.train.gpu_memory_gb or 0) * 2**30) or gpu_bytes(group.device)
-                memory.check_fit(ready.shape, job, ready.max_seq_length, has)
+                check_fit(ready, gpu_bytes(group.device))
             attempt(ready, size, "GPU" if on_gpus else "CPU", run_here)
 
         with Session("direct" if job.data.executor == "auto" else job.data.executor) as session:

@@ -1,7 +1,7 @@
 """The main job: prepare the data, pin the run, train, and report."""
 
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from aios_ray.cache.shard import DamagedShard
 from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import Job
-from aios_ray.pipeline.attempts import Launch, Ready, on_ray, repair
+from aios_ray.pipeline.attempts import Launch, Ready, launcher, repair
 from aios_ray.pipeline.prepare import Prepared, made_whole, prepare
 from aios_ray.runs import base_model, upkeep
 from aios_ray.runs.base_model import Origin
@@ -70,7 +70,7 @@ class Trained:
         )
 
 
-def train(job: Job, session: Session, restart: bool = False, launch: Launch = on_ray) -> Trained:
+def train(job: Job, session: Session, restart: bool = False, launch: Launch | None = None) -> Trained:
     """Start the job's run, resume it, or return it if it is finished."""
     if job.model is None:
         raise UsageError("There is no model to train. Set model.name_or_path.")
@@ -84,7 +84,7 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch = on
         if _report_is_stale(run):
             _report(run, dataset)
         return Trained(run, pinned.dataset_key, result.steps, None)
-    with run.writing() as lease:
+    with run.writing() as lease, nullcontext(launch) if launch else launcher(job, session) as start:
         upkeep.finish_move(run)
         pinned = None if restart else run.read(PIN, Pin)
         model, prepared = _model_and_data(job, run, session, pinned)
@@ -98,7 +98,7 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch = on
             run.write(LAYOUT, layout)
         try:
             if not run.read(RESULT, Result):
-                launch(Ready(job, run, lease.ticket, layout.steps, shape, dataset.max_seq_length), session)
+                start(Ready(job, run, lease.ticket, layout.steps, shape, dataset.max_seq_length), session)
         except AiosError:
             if not pinned:
                 _forget_if_untrained(run, lease.ticket)

@@ -70,9 +70,7 @@ def rendezvous(
 
     Left alone, the store listens everywhere, and gloo wherever the host's name happens to resolve.
     """
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(found.address == address for found in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    _keep_gloo_on(address)
     timeout = timedelta(seconds=seconds)
     if rank > 0:
         return dist.TCPStore(*from_first((address, 0)), size, timeout=timeout)
@@ -81,6 +79,20 @@ def rendezvous(
     )
     host, port = from_first((address, listener.getsockname()[1]))
     return dist.TCPStore(host, port, size, True, timeout, master_listen_fd=listener.detach())
+
+
+def local_rendezvous(folder: str, size: int, seconds: float) -> dist.Store:
+    """The same for workers of one machine, which share the empty `folder`."""
+    _keep_gloo_on("127.0.0.1")
+    store = dist.FileStore(f"{folder}/store", size)
+    store.set_timeout(timedelta(seconds=seconds))
+    return store
+
+
+def _keep_gloo_on(address: str) -> None:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(found.address == address for found in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
 def join(

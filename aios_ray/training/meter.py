@@ -23,6 +23,10 @@ def peak_flops(gpu_name: str) -> float | None:
     return next((flops for name, flops in _PEAK_BF16_FLOPS.items() if name in gpu_name), None)
 
 
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
 def gpu_bytes(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory
 

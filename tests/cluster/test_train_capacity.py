@@ -21,7 +21,7 @@ from aios_ray.job import TrainSettings
 
 ray.init()
 found = {"resources": {name: ray.cluster_resources().get(name, 0) for name in ("CPU", "GPU")}}
-demand = capacity.demand_of(TrainSettings(), embedded=False)
+demand = capacity.demand_of(TrainSettings())
 found["bundle"] = demand.bundle
 try:
     capacity.wait_for_workers(demand, TrainSettings(workers=5), 5, False)

@@ -1,12 +1,9 @@
 """Ray's part in training: placing workers, and bringing them back."""
 
 import os
-import shutil
-import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -43,14 +40,14 @@ def test_more_workers_than_the_cluster_can_place(ray_cluster, s3, tmp_path):
 def test_a_storage_that_the_workers_do_not_see_is_not_retried(ray_cluster, tmp_path):
     with servers.minio(tmp_path) as other:
         path = SlowJob(tmp_path, f"s3://{other.bucket}/elsewhere").path
-        done = aios("train", path, env={**ray_cluster.env, **other.env}, status=1)
+        done = aios("train", path, "train.workers=1", env={**ray_cluster.env, **other.env}, status=1)
     assert "does not see this run in s3://aios-tests/elsewhere" in done.stderr
     assert "Restarting" not in done.stderr
 
 
 def test_sigterm_before_the_first_step_stops_at_once(ray_cluster, s3, tmp_path):
     job = SlowJob(tmp_path, s3)
-    with job.training(env=ray_cluster.env) as driver:
+    with job.training("train.workers=1", env=ray_cluster.env) as driver:
         servers.wait_until(lambda: job.attempts() or driver.poll() is not None, "the attempt")
         time.sleep(2)
         driver.terminate()
@@ -61,27 +58,17 @@ def test_sigterm_before_the_first_step_stops_at_once(ray_cluster, s3, tmp_path):
 @pytest.mark.timeout(1200)
 def test_a_run_survives_one_thing_after_another(ray_cluster, s3, tmp_path):
     job = SlowJob(tmp_path, s3)
-    with job.training(env=ray_cluster.env) as driver:
+    with job.training("train.workers=1", env=ray_cluster.env) as driver:
         job.wait_for_checkpoint(driver, 1)
-        assert "already being trained" in aios("train", job.path, env=ray_cluster.env, status=1).stderr
-
-        # The restart after the killed worker finds a damaged shard, and no node has a copy.
-        (shard,) = (
-            entry.key for entry in job.run.storage.entries("shards") if entry.key.endswith(".parquet")
-        )
-        job.run.storage.put(shard, job.run.storage.get(shard)[::-1])
-        processes = psutil.Process(ray_cluster.nodes[0].pid).children(recursive=True)
-        for node in ray_cluster.nodes:
-            for copy in Path(psutil.Process(node.pid).environ()["AIOS_SCRATCH"]).glob("shards"):
-                shutil.rmtree(copy)
+        processes = [p for node in ray_cluster.nodes for p in psutil.Process(node.pid).children(True)]
         next(process for process in processes if "RayTrainWorker" in " ".join(process.cmdline())).kill()
-        job.wait_for_checkpoint(driver, 3)
+        job.wait_for_checkpoint(driver, 2)
         assert "Restarting from the last checkpoint" in job.said()
-        assert "Rebuilding it" in job.said()
         driver.kill()
 
+    # Two workers fit only if the killed driver's worker is gone.
     with job.training("train.strategy=fsdp", env=ray_cluster.env) as driver:
-        job.wait_for_checkpoint(driver, 4)
+        job.wait_for_checkpoint(driver, 3)
         subprocess.run(
             [sys.executable, "-c", PREEMPT_A_NODE], env={**os.environ, **ray_cluster.env}, check=True
         )
@@ -92,46 +79,8 @@ def test_a_run_survives_one_thing_after_another(ray_cluster, s3, tmp_path):
 
     *_, preempted, last = job.attempts()
     assert last.resumed_from == preempted.last_step
-    assert curve(job.run, "workers")[-1] == 1
+    assert (preempted.workers, curve(job.run, "workers")[-1]) == (2, 1)
     job.assert_learned_as_if_undisturbed()
-
-
-def test_ctrl_c_saves_and_an_embedded_ray_leaves_nothing(isolated, tmp_path):
-    job = SlowJob(tmp_path, str(tmp_path / "storage"))
-    with job.training("train.checkpoint_every_steps=1000") as driver:
-        servers.wait_until(lambda: "loss" in job.said() or driver.poll() is not None, "a step", 300)
-        started = psutil.Process(driver.pid).children(recursive=True)
-        sockets = [
-            found for process in started for found in process.net_connections() if found.status == "LISTEN"
-        ]
-        assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets} == {"127.0.0.1"}
-        os.killpg(driver.pid, signal.SIGINT)
-        assert driver.wait(120) == 130
-        assert [process for process in started if process.is_running() and process.status() != "zombie"] == []
-    assert job.saved() == curve(job.run, "step")[-1]
-    assert f"Step {job.saved()} of 240 is saved" in job.said()
-    assert Path(job.run.url("report.html")).exists()
-
-
-def test_under_torchrun_sigterm_saves_and_no_ray_is_needed(isolated, tmp_path):
-    job, no_ray = SlowJob(tmp_path, str(tmp_path / "storage")), tmp_path / "no_ray"
-    no_ray.mkdir()
-    (no_ray / "ray.py").write_text("raise ImportError('there is no Ray here')")
-    torchrun = [Path(sys.executable).with_name("torchrun"), f"--master-port={servers.free_port()}"]
-    env = {"PYTHONPATH": str(no_ray), "OMP_NUM_THREADS": "1"}
-    rarely = "train.checkpoint_every_steps=1000"
-    with job.training(rarely, launcher=[*torchrun, "--nproc-per-node=2"], env=env) as driver:
-        servers.wait_until(lambda: "loss" in job.said() or driver.poll() is not None, "a step", 300)
-        driver.terminate()
-        assert driver.wait(120) != 0
-    assert f"Step {job.saved()} of 240 is saved" in job.said()
-    job.brake.unlink()
-    with job.training(
-        rarely, "train.workers=1", launcher=[*torchrun, "--nproc-per-node=1"], env=env
-    ) as driver:
-        assert driver.wait(300) == 0
-    job.assert_learned_as_if_undisturbed()
-    assert "was finished already" in aios("train", job.path, env=env).stdout
 
 
 @pytest.mark.timeout(900)

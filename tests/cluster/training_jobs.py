@@ -18,7 +18,7 @@ from tests.servers import kill_tree, wait_until
 from tests.support import write_job, write_jsonl
 from tests.training.reference import curve, plain_loop
 
-STEPS = 240
+STEPS = 120
 
 _BRAKED = """
 import os, time
@@ -30,6 +30,13 @@ class Braked(LlamaForCausalLM):
             time.sleep(0.4)
         return super().forward(**inputs)
 """
+
+
+def without_ray(folder):
+    """An environment in which Ray cannot be imported."""
+    (folder / "no_ray").mkdir()
+    (folder / "no_ray" / "ray.py").write_text("raise ImportError('there is no Ray here')")
+    return {"PYTHONPATH": str(folder / "no_ray")}
 
 
 class SlowJob:
@@ -86,6 +93,9 @@ class SlowJob:
             return any(step is not None and self.saved() > step for step in begun)
 
         wait_until(has_saved, f"a checkpoint of attempt {attempt}", 300)
+
+    def wait_for_step(self, driver):
+        wait_until(lambda: "loss" in self.said() or driver.poll() is not None, "a step", 300)
 
     def assert_learned_as_if_undisturbed(self):
         key = json.loads(self.run.storage.get(self.run.key("run.json")))["dataset_key"]

@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+from aios_ray.cluster.child import import_training
 from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError
 from aios_ray.pipeline.attempts import attempt
@@ -59,6 +60,7 @@ class Crew:
 
 
 def _serve(rank, device, orders, answers, addresses):
+    import_training()
     import torch.distributed as dist
 
     from aios_ray.training import group as groups

@@ -1,0 +1,113 @@
+"""The whole command on one machine, without Ray: workers as plain processes, or under torchrun."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from aios_ray.cluster.machine import Machine
+from aios_ray.errors import AiosError
+from aios_ray.job import TrainSettings
+from tests import servers
+from tests.cluster.training_jobs import STEPS, SlowJob, without_ray
+from tests.support import aios
+from tests.training.reference import curve
+
+RARELY = "train.checkpoint_every_steps=1000"
+
+
+def workers_of(driver):
+    return psutil.Process(driver.pid).children(recursive=True)
+
+
+def alive(processes):
+    return [process for process in processes if process.is_running() and process.status() != "zombie"]
+
+
+def test_a_run_survives_one_thing_after_another(isolated, tmp_path):
+    job = SlowJob(tmp_path, str(tmp_path / "storage"))
+    env = {**without_ray(tmp_path), "AIOS_SCRATCH": str(tmp_path / "scratch")}
+    with job.training("train.workers=1", env=env) as driver:
+        job.wait_for_checkpoint(driver, 1)
+        assert "already being trained" in aios("train", job.path, env=env, status=1).stderr
+
+        # The restart after the killed worker finds a damaged shard, and there is no copy of it.
+        (shard,) = (tmp_path / "storage" / "shards").rglob("*.parquet")
+        shard.write_bytes(shard.read_bytes()[::-1])
+        shutil.rmtree(tmp_path / "scratch" / "shards", ignore_errors=True)
+        (worker,) = workers_of(driver)
+        worker.kill()
+        job.wait_for_checkpoint(driver, 3)
+        assert "A worker died. Restarting from the last checkpoint" in job.said()
+        assert "Rebuilding it" in job.said()
+
+        orphans = workers_of(driver)
+        driver.kill()
+        servers.wait_until(lambda: not alive(orphans), "the killed driver's worker to end", 10)
+
+    with job.training(RARELY, env=env) as driver:
+        job.wait_for_step(driver)
+        started = workers_of(driver)
+        sockets = [found for worker in started for found in worker.net_connections()]
+        assert {found.laddr.ip for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
+        os.killpg(driver.pid, signal.SIGINT)
+        assert driver.wait(120) == 130
+        assert (len(started), alive(started)) == (2, [])
+    assert curve(job.run, "step") == list(range(1, job.saved() + 1))
+    assert f"Step {job.saved()} of {STEPS} is saved" in job.said()
+    assert Path(job.run.url("report.html")).exists()
+
+    job.brake.unlink()
+    aios("train", job.path, RARELY, "train.workers=1", env=env)
+    job.assert_learned_as_if_undisturbed()
+
+
+def test_sigterm_before_the_first_step_stops_at_once(tmp_path):
+    job = SlowJob(tmp_path, str(tmp_path / "storage"))
+    with job.training("train.device=cpu") as driver:
+        servers.wait_until(lambda: job.attempts() or driver.poll() is not None, "the attempt")
+        started = workers_of(driver)
+        driver.terminate()
+        assert (driver.wait(60), alive(started)) == (143, [])
+    assert "No step is saved" in job.said()
+
+
+def test_a_worker_that_cannot_start_is_not_retried(tmp_path):
+    job = SlowJob(tmp_path, str(tmp_path / "storage"))
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken" / "peft.py").write_text("raise ImportError('peft is broken')")
+    arguments = ["train", job.path, "model.lora.rank=2", "train.workers=1"]
+    said = aios(*arguments, env={"PYTHONPATH": str(tmp_path / "broken")}, status=1).stderr
+    assert "peft is broken" in said and "Restarting" not in said
+
+
+def test_more_workers_than_the_machine_has_room_for():
+    many = TrainSettings(workers=4096, global_batch_sequences=4096)
+    with pytest.raises(AiosError, match=r"cannot run 4,096 workers: it has 8 GPUs\. Lower train\.workers"):
+        Machine(many).workers(gpus=8)
+    with pytest.raises(AiosError, match="no GPU in use, and the cores for"):
+        Machine(many).workers(gpus=0)
+    assert Machine(many.model_copy(update={"min_workers": 2})).workers(gpus=8) == 8
+    assert Machine(TrainSettings(workers=4)).workers(gpus=0) == 4
+
+
+def test_under_torchrun_sigterm_saves(isolated, tmp_path):
+    job = SlowJob(tmp_path, str(tmp_path / "storage"))
+    torchrun = [Path(sys.executable).with_name("torchrun"), f"--master-port={servers.free_port()}"]
+    env = {**without_ray(tmp_path), "OMP_NUM_THREADS": "1"}
+    with job.training(RARELY, launcher=[*torchrun, "--nproc-per-node=2"], env=env) as driver:
+        job.wait_for_step(driver)
+        driver.terminate()
+        assert driver.wait(120) != 0
+    assert f"Step {job.saved()} of {STEPS} is saved" in job.said()
+    job.brake.unlink()
+    with job.training(
+        RARELY, "train.workers=1", launcher=[*torchrun, "--nproc-per-node=1"], env=env
+    ) as driver:
+        assert driver.wait(300) == 0
+    job.assert_learned_as_if_undisturbed()
+    assert "was finished already" in aios("train", job.path, env=env).stdout
