@@ -163,7 +163,7 @@ gpuWorkers:
   ipcLock: false
   # Annotations for these pods alone, such as those that attach further networks.
   # @schema {"additionalProperties": {"type": "string"}}
-  annotations: {}
+  podAnnotations: {}
 
 # How long a cancelled job, or a pod that is told to leave, has to save a checkpoint.
 # @schema {"minimum": 30}

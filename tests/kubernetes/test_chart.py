@@ -53,6 +53,14 @@ def test_rays_autoscaler_sees_an_idle_head_cpu_workers_and_gpu_workers_without_c
     assert env_of(gpu).items() >= wanted.items()
 
 
+def test_gpu_pods_have_their_own_annotations_beside_those_of_all_pods():
+    values = {**BUCKET, "podAnnotations": {"all": "a"}, "gpuWorkers": {"podAnnotations": {"own": "b"}}}
+    cpu, gpu = (
+        g["template"]["metadata"]["annotations"] for g in groups(render(values)["RayCluster"]).values()
+    )
+    assert (cpu["all"], cpu.get("own"), gpu["all"], gpu["own"]) == ("a", None, "a", "b")
+
+
 @pytest.mark.parametrize("selector", [{"pool": "a100"}, {}])
 def test_the_gpu_defaults_are_replaced_and_not_merged(selector):
     given = {"nodeSelector": selector, "tolerations": [], "gpusPerPod": 2, "env": {"NCCL_DEBUG": None}}

@@ -24,7 +24,7 @@ Every pod of the chart. It takes:
 {{- $placed := .group | default $values.head -}}
 {{- $stores := or .group (eq .role "gc") -}}
 {{- $labels := dict "aios-ray/cluster" (include "aios.name" $root) "aios-ray/role" .role "aios-ray/version" (include "aios.version" $root) -}}
-{{- $annotations := merge dict ($group.annotations | default dict) $values.podAnnotations -}}
+{{- $annotations := merge dict ($group.podAnnotations | default dict) $values.podAnnotations -}}
 {{- if has .role (list "head" "gpu" "submitter") -}}
   {{- /* Node autoscalers would otherwise end a run to tidy up. */ -}}
   {{- $annotations = merge $annotations (dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" "karpenter.sh/do-not-disrupt" "true") -}}
