@@ -42,6 +42,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on s
 NoAutoPreprocess = Annotated[
     bool, typer.Option("--no-auto-preprocess", help="Read directories in place, without blocks.")
 ]
+Restart = Annotated[bool, typer.Option("--restart", help="Set the old run aside, and start anew.")]
 StorageOption = Annotated[
     str | None,
     typer.Option("--storage", help="A directory or URI. Default: $AIOS_STORAGE, else your data folder."),

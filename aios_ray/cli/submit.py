@@ -20,9 +20,7 @@ def submit(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the manifest, and change nothing.")
     ] = False,
-    restart: Annotated[
-        bool, typer.Option("--restart", help="Set the old run aside, and start anew.")
-    ] = False,
+    restart: common.Restart = False,
     no_upload: Annotated[
         bool, typer.Option("--no-upload", help="Leave paths as they are: every node has them.")
     ] = False,

@@ -1,7 +1,5 @@
 """`aios train`."""
 
-from typing import Annotated
-
 import typer
 
 from aios_ray.cli import common
@@ -13,9 +11,7 @@ app = typer.Typer()
 def train(
     job_file: common.JobFile,
     overrides: common.Overrides = None,
-    restart: Annotated[
-        bool, typer.Option("--restart", help="Set the old run aside, and start anew.")
-    ] = False,
+    restart: common.Restart = False,
     no_auto_preprocess: common.NoAutoPreprocess = False,
     as_json: common.AsJson = False,
 ) -> None:
