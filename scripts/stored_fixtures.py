@@ -1,0 +1,88 @@
+"""Makes tests/stored/NAME: blocks, a cache and two runs, as this release stores them.
+
+Usage: scripts/isolate .venv/bin/python -m scripts.stored_fixtures NAME
+
+Once a folder is released it stays as it is, and a change of format gets a new one.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import aios_ray
+from aios_ray.runs.assignment import Interruption
+from tests.cli.in_process import aios, aios_json, as_the_only_worker
+from tests.models import conversations, tiny_model
+from tests.support import write_jsonl
+from tests.test_stored import MADE_IN, STORED, VERSIONS, curves, digests
+from tests.training.crew import crash_at
+
+JOB = """\
+# The data is model-written, and the weights are random.
+storage: storage
+model:
+  name_or_path: ./base
+data:
+  sources:
+    - {path: chat, eval_rows: 3}
+    - {path: notes.txt, fraction: 1.5}
+  max_seq_length: 32
+train:
+  device: cpu
+  max_steps: 6
+  global_batch_sequences: 2
+  learning_rate: 0.03
+  checkpoint_every_steps: 3
+  keep_checkpoints: 1
+"""
+
+
+def write_inputs() -> None:
+    """With a sample that gives no row, a text that is split, and more than one file and block."""
+    Path("job.yaml").write_text(JOB)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    tiny_model(Path("base"), tie_word_embeddings=True, **sizes)
+    unanswered_in_time = {"prompt": "seven " * 40, "completion": "north"}
+    write_jsonl(Path("chat/a.jsonl"), [*conversations(12), unanswered_in_time])
+    write_jsonl(Path("chat/b.jsonl"), conversations(8, seed=1))
+    Path("notes.txt").write_text(f"amber river\nrød stone\n{'blue cloud ' * 30}\n", encoding="utf-8")
+    aios("preprocess-dataset", "chat", "--block-size", 16)
+
+
+def train(name: str) -> dict:
+    with as_the_only_worker():
+        return aios_json("train", "job.yaml", f"name={name}")
+
+
+def make() -> None:
+    write_inputs()
+    finished = train("finished")
+    with crash_at(5, None), suppress(Interruption):
+        train("unfinished")
+    for report in Path("storage/runs").glob("*/report.html"):  # It is written, and never read.
+        report.unlink()
+    key = finished["dataset_key"]
+    expected = {
+        "versions": VERSIONS,
+        "key": key,
+        "rows": {split: digests(aios_ray.open_dataset(key, "storage", split)) for split in ("train", "eval")},
+        "curves": curves(finished["metrics"]),
+    }
+    Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    (name,) = sys.argv[1:]
+    MADE_IN.mkdir()
+    try:
+        with tempfile.TemporaryDirectory() as scratch, chdir(MADE_IN):
+            os.environ["AIOS_SCRATCH"] = scratch
+            make()
+        shutil.rmtree(STORED / name, ignore_errors=True)
+        shutil.copytree(MADE_IN, STORED / name)
+    finally:
+        shutil.rmtree(MADE_IN)

@@ -1,0 +1,113 @@
+"""What earlier releases stored goes on opening. scripts/stored_fixtures.py made each folder of stored/."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import xxhash
+
+import aios_ray
+from aios_ray.batching.windows import PLAN_VERSION
+from aios_ray.cache.manifest import MANIFEST_FORMAT
+from aios_ray.cache.selection import SELECTION_VERSION
+from aios_ray.cache.shard import SHARD_FORMAT
+from aios_ray.cache.statistics import STATISTICS_FORMAT
+from aios_ray.runs import run
+from aios_ray.sources.blocks import info
+from aios_ray.sources.reader import READER
+from aios_ray.tokenization.spec import BUNDLE_FORMAT
+from aios_ray.tokenization.tokenized import TRANSFORM_VERSION
+from tests.cli.in_process import aios, aios_json, as_the_only_worker
+from tests.support import ROOT
+
+STORED = ROOT / "tests/stored"
+MADE_IN = Path("/tmp/aios-ray-stored")
+"""Manifests and runs record where their inputs were, so that place says nothing of whoever made them."""
+FOLDERS = sorted(expected.parent for expected in STORED.glob("*/expected.json"))
+VERSIONS = {
+    "blocks": info.FORMAT,
+    "tokenizer": BUNDLE_FORMAT,
+    "shard": SHARD_FORMAT,
+    "manifest": MANIFEST_FORMAT,
+    "statistics": STATISTICS_FORMAT,
+    "run and checkpoint": run.FORMAT,
+    "reader": READER,
+    "transform": TRANSFORM_VERSION,
+    "selection": SELECTION_VERSION,
+    "plan": PLAN_VERSION,
+}
+
+
+def digests(dataset):
+    return [xxhash.xxh3_64_hexdigest(repr((row["input_ids"], row["labels"])).encode()) for row in dataset]
+
+
+def curves(metrics):
+    steps = [json.loads(line) for line in Path(metrics).read_text().splitlines()]
+    return {name: [step[name] for step in steps] for name in ("step", "trained_tokens", "loss", "grad_norm")}
+
+
+def files(*folders):
+    found = (file for folder in folders for file in Path(folder).rglob("*") if file.is_file())
+    return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in found}
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def expected(request, tmp_path, monkeypatch):
+    """The test runs in a copy of the folder, on a machine that has never seen it."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    for pin in Path("storage/runs").glob("*/run.json"):  # Workers open the base model where it was pinned.
+        pin.write_text(pin.read_text().replace(str(MADE_IN), str(Path.cwd())))
+    monkeypatch.setenv("AIOS_STORAGE", "storage")
+    monkeypatch.setenv("AIOS_SCRATCH", str(tmp_path / "scratch"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_today_s_versions_are_stored_and_documented():
+    stored = [json.loads((folder / "expected.json").read_text())["versions"] for folder in FOLDERS]
+    assert VERSIONS in stored, "add a folder with scripts/stored_fixtures.py, and keep the old ones"
+    documented = re.findall(r"^\| ([a-z ]+) \| (\d+) \|", (ROOT / "docs/compatibility.md").read_text(), re.M)
+    assert {name: int(version) for name, version in documented} == VERSIONS
+
+
+def test_the_dataset_has_its_rows(expected):
+    for split, rows in expected["rows"].items():
+        assert digests(aios_ray.open_dataset(expected["key"], split=split)) == rows
+    [report] = aios_json("cache", "verify")["datasets"]
+    assert (report["key"], report["ok"]) == (expected["key"], True)
+    assert expected["key"] in aios("cache", "show", expected["key"])
+
+
+def test_the_same_input_is_a_hit_and_nothing_is_rewritten(expected):
+    before = files("chat", "storage/shards", "storage/tokenizers")
+    assert aios_json("preprocess-dataset", "chat")["status"] == "current"
+    prepared = aios_json("prepare", "job.yaml")
+    assert (prepared["status"], prepared["key"]) == ("hit", expected["key"])
+    assert aios_json("prepare", "job.yaml", "data.seed=1")["shards_built"] == 0
+    assert files("chat", "storage/shards", "storage/tokenizers") == before
+
+
+def test_the_stored_blocks_and_tokenizer_give_the_same_rows_again(expected):
+    for folder in ("chat/raw", "storage/shards", "storage/datasets"):
+        shutil.rmtree(folder)
+    prepared = aios_json("prepare", "job.yaml")
+    assert prepared["status"] == "built"
+    assert digests(aios_ray.open_dataset(prepared["key"])) == expected["rows"]["train"]
+
+
+def test_the_runs_are_shown(expected):
+    for name, checkpoints in [("finished", [6]), ("unfinished", [3])]:
+        shown = aios_json("runs", "show", name)
+        assert (shown["status"], shown["checkpoints"]) == (name, checkpoints)
+        assert shown["dataset_key"] == expected["key"]
+
+
+def test_the_unfinished_run_resumes_and_the_finished_one_is_returned(isolated, expected):
+    with as_the_only_worker():
+        assert aios_json("train", "job.yaml", "name=finished")["status"] == "already_finished"
+        resumed = aios_json("train", "job.yaml", "name=unfinished")
+    assert aios_json("runs", "show", "unfinished")["attempts"][-1]["resumed_from"] == 3
+    for name, values in curves(resumed["metrics"]).items():
+        assert values == pytest.approx(expected["curves"][name], rel=1e-4), name
