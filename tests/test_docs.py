@@ -135,6 +135,13 @@ def test_the_settings_and_targets_in_the_text_exist(page):
     assert set(targets) <= set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
 
 
+def test_the_chart_has_the_values_that_its_page_sets():
+    values = yaml.safe_load((ROOT / "helm/aios-ray/values.yaml").read_text())
+    for name in re.findall(r"--set(?:-file)? ([\w.]+)=", (ROOT / "docs/kubernetes.md").read_text()):
+        section, _, value = name.rpartition(".")
+        assert value in (values[section] if section else values), name
+
+
 @each_page
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):

@@ -4,11 +4,13 @@ import jsonschema
 import pytest
 import yaml
 
+from aios_ray.cluster.kubernetes.shared import Placement, SharedCluster
 from aios_ray.job import load_job
 from aios_ray.job.schema import job_schema
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.memory import H100_BYTES, estimate
 from tests.cli.in_process import aios_json, as_the_only_worker
+from tests.kubernetes.control_plane import render
 from tests.models import conversations, tiny_model
 from tests.support import ROOT, write_jsonl
 
@@ -48,8 +50,9 @@ def test_it_trains_with_a_tiny_model_and_made_up_data(isolated, example, model, 
 
 
 def test_the_8b_job_suits_the_chart_s_default_gpus():
-    job = load_job(EXAMPLES / "8b-on-32-h100s.yaml")
-    gpus = yaml.safe_load((ROOT / "helm/aios-ray/values.yaml").read_text())["gpuWorkers"]
-    assert job.train.workers == gpus["maxReplicas"] * gpus["gpusPerPod"]
+    file = EXAMPLES / "8b-on-32-h100s.yaml"
+    job, rendered = load_job(file), render({"storage": {"uri": "s3://bucket/aios"}, "job": file.read_text()})
+    cluster = SharedCluster("ml", "aios", rendered["RayJob"]["spec"]["rayClusterSpec"])
+    assert cluster.place(job.train) == Placement("gpu", on_gpus=True, pods=4)
     llama = Shape(8_030_000_000, 32, 4096, 14336, 128_256, 131_072, rotary=True)
     assert estimate(llama, job, job.data.max_seq_length, job.train.workers).total_bytes < H100_BYTES

@@ -72,7 +72,7 @@
 {{- if regexMatch "://[^/\"]*@" (toJson .) -}}
   {{- fail "job holds a URI with credentials in it. Put them in a Secret, and name that in envFromSecret." -}}
 {{- end -}}
-{{- range $key, $value := pick (.cluster | default dict) "namespace" "name" "queue" -}}
+{{- range $key, $value := pick (.cluster | default dict) "context" "namespace" "name" "queue" -}}
   {{- if $value -}}
     {{- fail (printf "job.cluster.%s is read only by `aios submit`. Remove it, or send the job with that." $key) -}}
   {{- end -}}
