@@ -104,7 +104,9 @@ def _isolates(scorer: Scorer, group: Group, packed: MicroBatch, reference: _Pass
     Rounding can hide a small leak from the comparison, but the gradient across a boundary is exactly zero.
     """
     found = _run(scorer, packed)
-    found.loss.backward()
+    # The weights' own gradients are most of the work. Only FSDP's hooks and DDP's set-up need them.
+    alone = group.size == 1 and not isinstance(scorer, FSDPModule)
+    found.loss.backward(inputs=[found.embedded] if alone else None)
     assert found.embedded.grad is not None
     leaks = bool(found.embedded.grad[0, : _LENGTHS[0]].any())
     difference = (found.states - reference.states).norm() / reference.states.norm()

@@ -42,7 +42,7 @@ class Scorer(nn.Module):
         def intercept(_head: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
             """Take the labelled states, and leave the model's own output layer next to nothing to do."""
             states = inputs[0].flatten(0, -2)
-            labelled.append(states[positions])
+            labelled.append(states.index_select(0, positions))
             return (states[:1] if self.chunks else labelled[0]).unsqueeze(0)
 
         head = self.model.get_output_embeddings()
@@ -53,12 +53,12 @@ class Scorer(nn.Module):
             if not self.chunks:
                 return cross_entropy(logits[0].float(), targets, reduction="sum")
             rows = max(1, self.logits_per_chunk // logits.shape[-1])
-            if len(targets) > rows and torch.is_grad_enabled():
-                weights = [weight for weight in head.parameters() if weight.requires_grad]
-                return _InChunks.apply(self._loss, rows, targets, labelled[0], *weights)
-            return torch.stack(list(map(self._loss, labelled[0].split(rows), targets.split(rows)))).sum()
+            weights = [w for w in head.parameters() if w.requires_grad]
+            return _InChunks.apply(
+                self._logits, rows, torch.is_grad_enabled(), targets, labelled[0], *weights
+            )
 
-    def _loss(self, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def _logits(self, states: torch.Tensor) -> torch.Tensor:
         logits = self.model.get_output_embeddings()(states)
         if scale := getattr(self._config, "logit_scale", None):
             logits = logits * scale
@@ -66,7 +66,7 @@ class Scorer(nn.Module):
             logits = logits / divisor
         if cap := getattr(self._config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
-        return cross_entropy(logits.float(), targets, reduction="sum")
+        return logits
 
 
 class _InChunks(torch.autograd.Function):
@@ -75,25 +75,35 @@ class _InChunks(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        logits_of: Callable[[torch.Tensor], torch.Tensor],
         rows: int,
+        learning: bool,
         targets: torch.Tensor,
         states: torch.Tensor,
         *weights: torch.Tensor,
     ) -> torch.Tensor:
         losses, of_states = [], []
-        of_weights = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
-        for chunk, wanted in zip(states.detach().split(rows), targets.split(rows), strict=True):
-            with torch.enable_grad():
-                loss = loss_of(chunk.requires_grad_(), wanted)
-            of_chunk, *parts = torch.autograd.grad(loss, [chunk, *weights], materialize_grads=True)
-            losses.append(loss.detach())
+        of_weights: list[torch.Tensor] = []
+        for chunk, wanted in zip(states.detach().split(rows), targets.unsqueeze(1).split(rows), strict=True):
+            with torch.set_grad_enabled(learning):
+                logits = logits_of(chunk.requires_grad_())
+            log_chances = logits.log_softmax(-1, torch.float32)
+            picked = log_chances.gather(1, wanted)
+            losses.append(-picked.sum())
+            if not learning:
+                continue
+            # The loss's gradient is each token's chance, less one at the label. Autograd would fill and
+            # read two more tensors of the logits' size to find that.
+            errors = torch.exp(log_chances, out=logits.detach())
+            errors.scatter_(1, wanted, picked.expm1().to(errors.dtype))
+            del log_chances
+            of_chunk, *parts = torch.autograd.grad(logits, [chunk, *weights], errors, materialize_grads=True)
             of_states.append(of_chunk)
-            for total, part in zip(of_weights, parts, strict=True):
-                total += part
-        ctx.save_for_backward(torch.cat(of_states), *of_weights)
+            of_weights = list(map(torch.Tensor.add_, of_weights, parts)) or [part.float() for part in parts]
+        if learning:
+            ctx.save_for_backward(torch.cat(of_states), *of_weights)
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, None, None, *(gradient.mul_(scale) for gradient in ctx.saved_tensors)
+        return None, None, None, None, *(gradient.mul_(scale) for gradient in ctx.saved_tensors)
