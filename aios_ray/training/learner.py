@@ -55,7 +55,9 @@ class Learner:
             model.activation_checkpointing_enable({"use_reentrant": False})
         if train.compile:
             for layer in layers_of(model):
-                layer.compile(dynamic=True)
+                # Around a checkpoint, one graph break would leave the whole layer uncompiled.
+                for unit in layer.children() if train.activation_checkpointing else [layer]:
+                    unit.compile(dynamic=True)
         # Which experts get a gradient depends on the tokens, and so on the worker.
         routed = any("expert" in name for name, _ in model.named_parameters())
         self._synced: nn.Module = self.scorer
@@ -106,6 +108,7 @@ class Learner:
         return learned
 
     @torch.no_grad()
+    @torch.compiler.set_stance("force_eager")  # Compiling again would take longer than these few passes.
     def evaluate(self, sources: dict[str, Batch]) -> tuple[float, dict[str, float]]:
         """The mean loss over all held-out labels, and over those of each source."""
         self.scorer.eval()

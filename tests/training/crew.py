@@ -242,6 +242,8 @@ def trace_only(group):
     import torch
     from torch._dynamo.utils import counters
 
+    torch.compiler.reset()
+    counters.clear()
     with torch.compiler.set_stance(force_backend="aot_eager"):
         yield
     assert counters["stats"]["unique_graphs"], "nothing was compiled"

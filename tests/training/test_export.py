@@ -15,8 +15,9 @@ from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.base_model import resolve
 from aios_ray.runs.journal import read_metrics
 from aios_ray.runs.pin import Pin
+from tests.cli.in_process import aios_json
 from tests.models import TEMPLATE, conversations, tokenizer
-from tests.support import aios_json, chat, write_jsonl
+from tests.support import chat, write_jsonl
 from tests.training.crew import memory_to_load_and_export, set_constants, stop_after
 from tests.training.reference import assert_same_weights, curve, held_out_losses, load
 

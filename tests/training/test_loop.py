@@ -39,8 +39,9 @@ def test_ddp_accumulates_in_its_own_buckets(crew, job, expected):
     assert_follows(crew.train(job(workers=2), check_gradients_are_held_once), expected)
 
 
-def test_compiling_changes_nothing(crew, job, expected):
-    made = job(compile=True, workers=2, strategy="fsdp", activation_checkpointing=True)
+@pytest.mark.parametrize("saving", [{}, {"strategy": "fsdp", "activation_checkpointing": True}])
+def test_compiling_changes_nothing(crew, job, expected, saving):
+    made = job(compile=True, **saving)
     assert_follows(crew.train(made, trace_only), expected)
 
 
