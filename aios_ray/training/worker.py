@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from msgspec.structs import replace
+
 from aios_ray.batching.feed import held_out
 from aios_ray.batching.plan import Layout, Plan
 from aios_ray.batching.windows import Windows
@@ -39,6 +41,8 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
         plan = Plan(Windows(dataset, train.seed, train.packing), train.global_batch_sequences, layout)
         evaluation = held_out(Dataset.open(run.storage, pin.dataset_key, "eval"))
 
+        if pin.model.fingerprint:  # Its files are pinned, not its place: the folder may have been moved.
+            pin = replace(pin, model=replace(pin.model, name=job.model.name_or_path))
         subject = Subject.open(run, pin, dataset, job.model.trust_remote_code)
         learner = Learner(subject.model, train, group, layout.longest_row)
         for text in [*learner.notes, *_changed_libraries(pin)]:

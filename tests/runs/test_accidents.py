@@ -2,19 +2,21 @@
 
 import itertools
 import shutil
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+from aios_ray import open_dataset
+from aios_ray.cache.collect import collect
+from aios_ray.cluster.machine import Machine
 from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import load_job
-from aios_ray.pipeline.attempts import on_ray
+from aios_ray.pipeline import train as main_job
 from aios_ray.pipeline.train import train
 from aios_ray.runs.assignment import Interruption, Unreachable
 from aios_ray.runs.run import RESULT, Result, now
-from aios_ray.runs.upkeep import all_runs, overview
+from aios_ray.runs.upkeep import all_runs, overview, pinned_datasets
 from aios_ray.storage import Directory, StorageError, open_storage
 from tests.models import conversations, tiny_model
 from tests.support import chat, write_jsonl
@@ -55,6 +57,23 @@ def test_a_model_that_was_moved_away_is_not_returned(drive):
         drive()
 
 
+@pytest.mark.parametrize("just_before", ["_lay_out", "_begin", "pin"])
+def test_a_gc_that_comes_before_the_pin_costs_only_time(drive, job_file, just_before):
+    storage, then, removed = open_storage(load_job(job_file).storage), getattr(main_job, just_before), []
+
+    def after_a_gc(*arguments):
+        removed.extend(collect(storage, lambda: pinned_datasets(storage), max_bytes=0).datasets)
+        return then(*arguments)
+
+    with mock.patch.object(main_job, just_before, after_a_gc), pytest.raises(Interruption):
+        drive(f"tokenizer.name_or_path={load_job(job_file).model.name_or_path}", until=3)
+    assert not collect(storage, lambda: pinned_datasets(storage), max_bytes=0).datasets
+    (key,) = removed
+    dataset = open_dataset(key, storage.uri)
+    assert len(list(dataset)) == 20
+    assert (dataset.tokenizer_folder() / "tokenizer.json").exists()
+
+
 def test_held_out_rows_must_fit_the_model_too(drive, tmp_path):
     short = write_jsonl(tmp_path / "short.jsonl", conversations(400))
     long = write_jsonl(tmp_path / "long.jsonl", [chat(f"{n}", "red " * 100) for n in range(2)])
@@ -70,21 +89,14 @@ def test_held_out_rows_must_fit_the_model_too(drive, tmp_path):
 
 @pytest.fixture
 def with_attempts(job_file):
-    """Runs the driver's retry loop, with each of `attempts` in the place of one life of Ray's workers."""
+    """Runs the driver's retry loop, with each of `attempts` in the place of one life of the workers."""
 
     def run(*attempts):
         coming = iter(attempts)
-        capacity = mock.patch.multiple(
-            "aios_ray.cluster.capacity",
-            may_use_gpus=lambda _: False,
-            demand_of=lambda *_: SimpleNamespace(gpu=False),
-            wait_for_workers=lambda *_: 1,
-        )
-        workers = mock.patch(
-            "aios_ray.cluster.training.run_attempt", lambda given, **_: next(coming)(given.run)
-        )
-        with workers, capacity, mock.patch.object(Session, "start"):
-            return train(load_job(job_file), Session("direct"), launch=on_ray)
+        with mock.patch.multiple(
+            Machine, _start=mock.Mock(), run_attempt=lambda _, given, **__: next(coming)(given.run)
+        ):
+            return train(load_job(job_file, ["train.device=cpu"]), Session("direct"))
 
     return run
 

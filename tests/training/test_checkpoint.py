@@ -1,6 +1,7 @@
 """A run that is interrupted learns what one that is not would have."""
 
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -47,6 +48,13 @@ def test_a_run_goes_on_with_other_workers_and_strategies(crew, job, straight):
     assert_same_run(trained, straight)
     assert curve(run, "workers") == [2, 2, 3, 3, 3, 2, 3, 3]
     assert [attempt.resumed_from for attempt in read_history(run).attempts] == [0, 2, 5, 6]
+
+
+def test_a_run_goes_on_after_its_model_was_moved(crew, job, model, straight, tmp_path):
+    made = job(f"model.name_or_path={shutil.copytree(model(), tmp_path / 'old')}")
+    interrupted(crew, made, partial(stop_after, 3))
+    moved = (tmp_path / "old").rename(tmp_path / "new")
+    assert_same_run(crew.train(job(f"name={made.name}", f"model.name_or_path={moved}")), straight)
 
 
 def test_dropout_draws_the_same_after_a_resume(crew, job, model):
