@@ -95,6 +95,7 @@ def test_the_gpu_defaults_are_replaced_and_not_merged(selector):
         ({"job": {**REMOTE_JOB, "data": {"sources": [{"path": "chat.jsonl"}]}}}, "cannot see chat.jsonl"),
         ({"job": {**REMOTE_JOB, "data": {"sources": ["s3://key:secret@b/x"]}}}, "credentials"),
         ({"job": {**REMOTE_JOB, "cluster": {"queue": "h100"}}}, "job.cluster.queue"),
+        ({"job": {**REMOTE_JOB, "cluster": {"context": "other"}}}, "job.cluster.context"),
     ],
 )
 def test_wrong_values_fail_with_the_reason(values, reason):
