@@ -10,7 +10,8 @@ from aios_ray.sources.samples import Bad, Sample
 from aios_ray.tokenization import probes
 from aios_ray.tokenization.assemble import assemble
 from aios_ray.tokenization.bundle import Bundle
-from aios_ray.tokenization.encoders import Encoded, FastEncoder, ReferenceEncoder
+from aios_ray.tokenization.encoders import Encoded, ReferenceEncoder
+from aios_ray.tokenization.fast_encoder import FastEncoder
 from aios_ray.tokenization.labels import Labelled, Labeller
 from aios_ray.tokenization.tokenized import Tokenized
 
@@ -23,7 +24,7 @@ class Engine:
         self._template = bundle.template()
         self._train_on: TrainOn = train_on
         self._encoder = ReferenceEncoder(bundle.tokenizer_json)
-        added = self._encoder.tokenizer.get_added_tokens_decoder().values()
+        added = self._encoder.added.values()
         self._special_tokens = [token.content for token in added if token.special]
         self._fast_encoder = FastEncoder.serving(self._encoder) if fast else None
         self._fast_labeller = Labeller(self._template, train_on, self._special_tokens, fast) if fast else None

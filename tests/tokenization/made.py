@@ -51,28 +51,38 @@ def byte_level(markers=MARKERS):
     return tokenizer
 
 
-def like_llama2(prepends):
-    """Metaspace BPE with byte fallback. Older files put the first `▁` there with a normalizer."""
+def like_llama2(prefixed, corpus=_CORPUS, size=500, split=True):
+    """BPE with `▁` for a space, and byte fallback. Older files put the first `▁` there with a normalizer."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(split=split)
     trainer = trainers.BpeTrainer(
-        vocab_size=500,
+        vocab_size=size,
         limit_alphabet=60,
         special_tokens=["<unk>", *(f"<0x{byte:02X}>" for byte in range(256))],
         show_progress=False,
     )
-    tokenizer.train_from_iterator(_CORPUS, trainer)
+    tokenizer.train_from_iterator(corpus, trainer)
     state = json.loads(tokenizer.to_str())
     state["model"]["byte_fallback"], state["added_tokens"] = True, state["added_tokens"][:1]
     tokenizer = Tokenizer.from_str(json.dumps(state))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    if prepends:
+    if prefixed == "even":
         tokenizer.pre_tokenizer = None
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prefixed, split=False)
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
     tokenizer.add_special_tokens(MARKERS)
+    return tokenizer
+
+
+def like_gemma():
+    """Some of its tokens reach from one word into the next, and runs of spaces are added tokens too."""
+    tokenizer = like_llama2("never", ["The user asks and says, an answer, a  b"] * 3, split=False)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ("▁▁", "\n\n")])
     return tokenizer
 
 

@@ -5,14 +5,15 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import AddedToken
 
 import aios_ray
 from aios_ray.cluster.session import Session
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from aios_ray.sources.samples import Bad, Conversation
-from aios_ray.tokenization.encoders import FastEncoder
 from aios_ray.tokenization.engine import Engine
+from aios_ray.tokenization.fast_encoder import FastEncoder
 from aios_ray.tokenization.templates import Template
 from tests.support import BERT, GPT2, OLMO2, SMOLLM2, T5, chat, write_job, write_jsonl
 from tests.tokenization import made
@@ -22,8 +23,8 @@ from tests.tokenization.planted import stock_templates
 KINDS = {
     "byte-level": made.byte_level,
     "swallowing": made.swallowing,
-    "metaspace": lambda: made.like_llama2(prepends=False),
-    "prepending": lambda: made.like_llama2(prepends=True),
+    "metaspace": lambda: made.like_llama2("first"),
+    "prepending": lambda: made.like_llama2("even"),
     "T5": lambda: made.published(T5),
     "BERT": lambda: made.published(BERT),
 }
@@ -63,7 +64,7 @@ def test_the_trained_tokens_are_those_of_the_answers(kind, fast):
 
 
 def test_a_token_across_the_edge_of_a_turn_is_trained():
-    tokenizer = made.like_llama2(prepends=False)
+    tokenizer = made.like_llama2("first")
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     [(ids, trained)] = rows_of(
         Engine(bundle_of(tokenizer, template), "assistant", True), [conversation("a", "the")]
@@ -99,8 +100,14 @@ FAST_KINDS = {
     "SmolLM2": lambda: bundle_of(made.published(SMOLLM2)),
     "NFC": lambda: bundle_of(made.normalizing(GPT2), stock_templates()["gemma3"]),
     "Llama 3": lambda: bundle_of(made.like_llama3(GPT2), stock_templates()["llama3"]),
+    **{
+        f"SentencePiece, {prefixed}": lambda prefixed=prefixed: bundle_of(made.like_llama2(prefixed))
+        for prefixed in ("first", "always", "never", "even")
+    },
+    "Gemma": lambda: bundle_of(made.like_gemma(), stock_templates()["gemma3"]),
 }
-HARD = [*made.MARKERS, "<think>", "</think>", *"\n\r\t \x1c\x85\xa0\u0301\u0323\u212b\u1100\u1161e'sS1"]
+HARD = [*made.MARKERS, "<think>", "</think>", *"\n\r\t \x1c\x85\xa0\u0301\u0323\u212b\u1100\u1161e'sS1▁"]
+HARD += [", ", "The user", " asks and", "<0x41>"]
 ANY_TEXT = st.lists(st.text(max_size=8) | st.sampled_from(HARD), max_size=8).map("".join)
 SAMPLES = ANY_TEXT | st.lists(ANY_TEXT, min_size=2, max_size=4).map(lambda said: conversation(*said))
 
@@ -120,6 +127,20 @@ def test_the_fast_engines_give_the_references_rows(kind, samples):
     assert fast.tokenize(samples).flags.tolist() == reference.tokenize(samples).flags.tolist()
     assert (fast.state, reference.state) == ("fast", "reference")
     assert fast._fast_labeller
+
+
+@pytest.mark.parametrize("kind", FAST_KINDS)
+def test_ordinary_rows_do_not_fall_back(kind, monkeypatch):
+    fast, _ = engines(kind)
+    monkeypatch.setattr(fast._encoder, "encode", lambda *_: pytest.fail("fell back"))
+    texts = ["<s>The user asks, é 日本.\n</s> and  says</s><s>", " an answer", ""]
+    assert len(fast._fast_encoder.encode(texts, [[0, 3], [1], []]).lengths) == 3
+
+
+def test_a_sentencepiece_whose_markers_swallow_spaces_stays_on_the_reference():
+    tokenizer = made.like_llama2("always")
+    tokenizer.add_special_tokens([AddedToken("<|end|>", rstrip=True)])
+    assert Engine(bundle_of(tokenizer), "assistant", True).state == "reference"
 
 
 def break_the_encoder(monkeypatch, trigger):
