@@ -10,10 +10,15 @@ from aios_ray.errors import AiosError
 _APP = "aios-ray"
 
 
+def expanded(path: str) -> Path:
+    """With `~` as the home folder. `Path.expanduser` would fail on a file such as `~notes.txt`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def default_storage() -> str:
     """The storage of a job that names none."""
     location = os.environ.get("AIOS_STORAGE") or platformdirs.user_data_dir(_APP, appauthor=False)
-    return location if "://" in location else str(Path(location).expanduser().absolute())
+    return location if "://" in location else str(expanded(location).absolute())
 
 
 def scratch(purpose: str) -> Path:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from aios_ray import console
 from aios_ray.dataset_transformation._errors import WrongCall
 from aios_ray.dataset_transformation._transforms import Transforms
+from aios_ray.folders import expanded
 from aios_ray.job import Source
-from aios_ray.job.section import expanded
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _DATA_FILE = re.compile(r".*\.(jsonl?|parquet|arrow|[ct]sv|txt)(\.\w+)?", re.IGNORECASE)

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from aios_ray.folders import expanded
 from aios_ray.storage import is_uri
 
 
@@ -50,11 +51,6 @@ class Section(BaseModel):
         if isinstance(value, bool) and kinds & {int, float}:
             raise ValueError(f"give a number, not {str(value).lower()}")
         return getattr(value, "as_written", value) if str in kinds else value
-
-
-def expanded(path: str) -> Path:
-    """With `~` as the home folder. `Path.expanduser` would fail on a file such as `~notes.txt`."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def from_job_folder(value: str, info: ValidationInfo) -> str:

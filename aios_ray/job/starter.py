@@ -11,9 +11,9 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 from aios_ray.errors import AiosError, UsageError
+from aios_ray.folders import expanded
 from aios_ray.job.file import as_text, dotted, run_name, settings_of
 from aios_ray.job.schema import schema_text
-from aios_ray.job.section import expanded
 from aios_ray.storage import is_uri
 
 SCHEMA_FILE = ".aios-job.schema.json"

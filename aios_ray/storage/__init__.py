@@ -3,6 +3,7 @@
 from functools import lru_cache
 from pathlib import Path
 
+from aios_ray.folders import expanded
 from aios_ray.storage.base import Changed, Entry, Missing, Refused, Storage, StorageError, is_uri
 from aios_ray.storage.directory import Directory
 
@@ -24,7 +25,7 @@ def open_storage(location: str | Path) -> Storage:
     location = str(location).removeprefix("file://")
     if is_uri(location):
         return _bucket(location.rstrip("/"))
-    return Directory(Path(location).expanduser().absolute())
+    return Directory(expanded(location).absolute())
 
 
 @lru_cache(maxsize=64)

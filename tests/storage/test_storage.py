@@ -54,3 +54,8 @@ def test_a_read_notices_a_change(storage):
 def test_keys_stay_inside(storage, key):
     with pytest.raises(StorageError, match="outside the storage"):
         storage.put(key, b"")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert open_storage("~nobody-here/x").uri == str(tmp_path / "~nobody-here/x")

@@ -12,6 +12,7 @@ from urllib3.exceptions import HTTPError
 
 from aios_ray.cluster.submission import Unreachable
 from aios_ray.errors import AiosError, UsageError
+from aios_ray.folders import expanded
 
 Object = dict[str, Any]
 
@@ -152,7 +153,7 @@ class Api:
 def _connect(context: str | None) -> tuple[client.ApiClient, str]:
     """A client, and its default namespace."""
     files = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
-    has_file = any(Path(file).expanduser().is_file() for file in files.split(os.pathsep))
+    has_file = any(expanded(file).is_file() for file in files.split(os.pathsep))
     if not has_file and (context or "KUBERNETES_SERVICE_HOST" not in os.environ):
         raise UsageError(
             f"There is no kubeconfig at {files}. Log in to the cluster or set KUBECONFIG; for a plain Ray "

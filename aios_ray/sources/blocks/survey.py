@@ -7,9 +7,11 @@ from itertools import count
 from pathlib import Path
 
 from aios_ray.errors import AiosError
+from aios_ray.folders import expanded
 from aios_ray.sources import names, selection
-from aios_ray.sources.blocks.info import INFO, Info, is_foreign, read_info, storable
+from aios_ray.sources.blocks.info import INFO, Info, is_foreign, read_info
 from aios_ray.sources.files import File
+from aios_ray.sources.names import storable
 from aios_ray.sources.reader import READER
 from aios_ray.sources.trees.base import Tree
 from aios_ray.sources.trees.local import LocalTree
@@ -130,9 +132,7 @@ def changes(info: Info, keys: list[str], files: list[File]) -> str | None:
 
 def is_hub_cache(folder: Path) -> bool:
     real = folder.resolve()
-    caches = (
-        Path(os.environ[name]).expanduser().resolve() for name in _CACHE_VARIABLES if os.environ.get(name)
-    )
+    caches = (expanded(os.environ[name]).resolve() for name in _CACHE_VARIABLES if os.environ.get(name))
     return bool(_HUB_CACHE.search(real.as_posix())) or any(map(real.is_relative_to, caches))
 
 
