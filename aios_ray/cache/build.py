@@ -40,6 +40,7 @@ def build(
     mixer = Mixer(request, witness, run_tasks)
     for source in sources:
         mixer.apply_limit(source)
+        # Also before the hold-out, which would only say that there are too few rows, and not why.
         check_source(reading_of(request, source), max_bad_fraction)
     held_out = mixer.hold_out(sources)
     readings = [reading_of(request, source) for source in sources]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from aios_ray.cache.manifest import FileEntry, ShardEntry
 from aios_ray.cache.survey import Spot
 from aios_ray.sources import Part, Piece, locate, trace
-from aios_ray.sources.blocks.info import storable
+from aios_ray.sources.names import storable
 
 
 def parts_by_name(pieces: Iterable[Piece]) -> dict[str, Part]:

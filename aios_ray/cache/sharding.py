@@ -13,7 +13,7 @@ from aios_ray.cache.manifest import Count, FileEntry, ShardEntry
 from aios_ray.cache.request import Listed, Request
 from aios_ray.cache.step import Made, PieceTask, Step
 from aios_ray.cache.survey import Survey
-from aios_ray.sources.blocks.info import storable
+from aios_ray.sources.names import storable
 from aios_ray.tasks import RunTasks
 
 _BYTES_A_SECOND = {"auto": 10e6, "reference": 2e6}

@@ -17,7 +17,7 @@ from aios_ray.cache.selection import HELD_OUT
 from aios_ray.cache.sharding import Sharded
 from aios_ray.cache.survey import SHOWN_BAD_SAMPLES, Survey
 from aios_ray.errors import AiosError
-from aios_ray.sources.blocks.info import storable
+from aios_ray.sources.names import storable
 
 STATISTICS_FORMAT = 1
 

@@ -110,3 +110,8 @@ def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
     if patterns[0] == "**":
         return len(patterns) == 1 or any(_matches(names[n:], patterns[1:]) for n in range(len(names)))
     return fnmatch.fnmatchcase(names[0], patterns[0]) and _matches(names[1:], patterns[1:])
+
+
+def storable(key: str) -> str:
+    """A file's name need not be valid Unicode, but JSON must."""
+    return key.encode(errors="backslashreplace").decode()

@@ -74,8 +74,3 @@ def is_foreign(tree: Tree) -> bool:
         return False
     fields = tree.json(INFO)
     return block_key(0) not in tree.keys or (fields is not None and fields.get("preprocessed_by") != _MAKER)
-
-
-def storable(key: str) -> str:
-    """A file's name need not be valid Unicode, but JSON must."""
-    return key.encode(errors="backslashreplace").decode()

@@ -9,8 +9,9 @@ from aios_ray import console
 from aios_ray.errors import AiosError
 from aios_ray.sources import selection
 from aios_ray.sources.blocks.convert import SHOWN_BAD, convert
-from aios_ray.sources.blocks.info import FORMAT, SAMPLES_PER_BLOCK, Info, Range, RawFile, storable
+from aios_ray.sources.blocks.info import FORMAT, SAMPLES_PER_BLOCK, Info, Range, RawFile
 from aios_ray.sources.files import File, new_digest
+from aios_ray.sources.names import storable
 from aios_ray.sources.pieces import cut
 from aios_ray.sources.reader import READER
 from aios_ray.tasks import RunTasks
