@@ -8,6 +8,7 @@ from aios_ray.batching.plan import count_steps
 from aios_ray.cache.dataset import Dataset
 from aios_ray.cache.explain import explain_miss
 from aios_ray.cache.health import find_damage
+from aios_ray.cache.keys import first_of
 from aios_ray.cache.manifest import require_manifest
 from aios_ray.cache.request import Request, request_of
 from aios_ray.job import Job
@@ -55,6 +56,7 @@ def _hit(job: Job, dataset: Dataset) -> dict[str, Any]:
         "key": dataset.key,
         "status": "hit",
         "why": f"{console.count(len(damage), 'damaged file')} would be made again." if damage else "",
+        "pieces_stored": len({first_of(shard.name) for shard in dataset.manifest.shards().values()}),
         "pieces_left": 0,
         "bytes_left": 0,
         **{name: dataset.statistics()[name] for name in _COUNTS},
@@ -64,9 +66,8 @@ def _hit(job: Job, dataset: Dataset) -> dict[str, Any]:
 
 
 def _miss(job: Job, request: Request) -> dict[str, Any]:
-    from aios_ray.cache.forecast import (
-        forecast,
-    )  # It loads the tokenizing engines, which a hit does not need.
+    # It loads the tokenizing engines, which a hit does not need.
+    from aios_ray.cache.forecast import forecast
 
     expected = vars(forecast(request, job.data.max_bad_fraction))
     result = {"key": request.key, "status": "miss", **expected}
