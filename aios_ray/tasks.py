@@ -1,10 +1,15 @@
 """How a stage hands out independent work without knowing whether Ray runs it."""
 
+import gc
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+RARE_COLLECTION = 100_000
+"""For `gc.set_threshold`. A piece is many small objects without cycles, which the default rescans often."""
 
 
 class RunTasks(Protocol):
@@ -22,3 +27,9 @@ def run_directly(
     function: Callable[[Item], Result], items: Sequence[Item], seconds: float
 ) -> Iterator[tuple[int, Result]]:
     return enumerate(map(function, items))
+
+
+def settle_worker() -> None:
+    """Set up a process that exists to run tasks, and has one core for it."""
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Tokenizers would start a thread for each of the node's.
+    gc.set_threshold(RARE_COLLECTION)

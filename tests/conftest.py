@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import uuid
@@ -5,6 +6,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
+from aios_ray.tasks import RARE_COLLECTION
 from tests import servers
 from tests.lab import Lab
 from tests.proxy import proxied
@@ -14,6 +16,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+gc.set_threshold(RARE_COLLECTION)  # It takes a third off importing torch and transformers.
 
 # A run in the background ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,6 +13,7 @@ import typer
 from aios_ray import console
 from aios_ray.cli import cache, common, job_file, jobs, prepare, preprocess, runs, submit, train
 from aios_ray.errors import AiosError
+from aios_ray.tasks import RARE_COLLECTION
 
 app = typer.Typer(
     name="aios",
@@ -57,8 +58,7 @@ def _terminate(number: int, _frame: object) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
-    # A piece is many small objects without cycles, which the default rescans often.
-    gc.set_threshold(100_000)
+    gc.set_threshold(RARE_COLLECTION)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

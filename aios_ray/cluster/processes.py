@@ -6,7 +6,7 @@ from concurrent.futures import BrokenExecutor, as_completed
 import loky
 
 from aios_ray.errors import AiosError
-from aios_ray.tasks import Item, Result
+from aios_ray.tasks import Item, Result, settle_worker
 
 _IDLE_SECONDS = 10
 """After this a process without work ends, also if its parent was killed."""
@@ -16,7 +16,7 @@ def run_on_processes(
     function: Callable[[Item], Result], items: Sequence[Item], processes: int
 ) -> Iterator[tuple[int, Result]]:
     # Unlike multiprocessing, loky does not run the caller's script again in each process.
-    pool = loky.ProcessPoolExecutor(processes, timeout=_IDLE_SECONDS, env={"RAYON_NUM_THREADS": "1"})
+    pool = loky.ProcessPoolExecutor(processes, timeout=_IDLE_SECONDS, initializer=settle_worker)
     try:
         positions = {pool.submit(function, item): position for position, item in enumerate(items)}
         for done in as_completed(positions):

@@ -1,7 +1,6 @@
 """Running independent tasks as one Ray Data read. Each task does all its work where it reads."""
 
 import math
-import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from ray.data.datasource import Datasource, ReadTask
 from aios_ray import console
 from aios_ray.cluster import autoscaler
 from aios_ray.errors import AiosError
-from aios_ray.tasks import Item, Result
+from aios_ray.tasks import Item, Result, settle_worker
 
 _TASK_SECONDS = 0.25
 """Items that take less than this travel together, so that scheduling costs little beside the work."""
@@ -71,8 +70,7 @@ class _Tasks(Datasource):
 
 
 def _run(function: Any, group: list[tuple[int, Any]]) -> Iterator[pa.Table]:
-    # A task has one CPU, but the tokenizers would start a thread for each of the node's.
-    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    settle_worker()
     call, results = ray.get(function), []
     for position, item in group:
         try:

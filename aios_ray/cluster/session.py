@@ -18,10 +18,10 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.storage import is_uri
 from aios_ray.tasks import Item, Result, run_directly
 
-_START_SECONDS = 12.0
-"""What starting an embedded Ray and its workers costs, roughly."""
 _PROCESS_SECONDS = 2.5
-"""The same for plain processes."""
+"""What starting plain processes costs, roughly."""
+_LONG_SECONDS = 180.0
+"""An embedded Ray takes some ten seconds to start, but survives a worker's death. Past this, that pays."""
 _DIRECT_SECONDS = 1.0
 
 
@@ -98,7 +98,7 @@ class Session:
         """See `RunTasks`."""
         processes = min(len(items), _cores())
         saved = seconds * (1 - 1 / max(processes, 1))
-        if items and self._wants_ray(seconds, saved):
+        if items and self._wants_ray(seconds, processes):
             self.start()
             from aios_ray.cluster.ray_data import run_on_ray_data
 
@@ -109,13 +109,12 @@ class Session:
             return run_on_processes(function, items, processes)
         return run_directly(function, items, seconds)
 
-    def _wants_ray(self, seconds: float, saved: float) -> bool:
-        """`saved` is what this machine's other cores would take off the `seconds` of one."""
+    def _wants_ray(self, seconds: float, processes: int) -> bool:
         if self._executor != "auto":
             return self._executor == "ray"
         if not self.embedded:
             return seconds > _DIRECT_SECONDS
-        return saved > (_DIRECT_SECONDS if self._connected else _START_SECONDS)
+        return processes > 1 and seconds / processes > (_DIRECT_SECONDS if self._connected else _LONG_SECONDS)
 
 
 def _cores() -> int:

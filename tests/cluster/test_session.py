@@ -100,6 +100,15 @@ def test_small_work_starts_nothing(monkeypatch):
         assert list(session.run_tasks(abs, [-1], seconds=3000)) == [(0, 1)]
 
 
+@pytest.mark.parametrize(("seconds", "on_ray"), [(100, False), (1000, True)])
+def test_only_minutes_of_work_start_an_embedded_ray(monkeypatch, seconds, on_ray):
+    monkeypatch.setattr("aios_ray.cluster.session._cores", lambda: 2)
+    monkeypatch.setattr("aios_ray.cluster.processes.run_on_processes", lambda *_: "processes")
+    monkeypatch.setattr(Session, "start", lambda session: sys.exit("Ray"))
+    with pytest.raises(SystemExit, match="Ray" if on_ray else "processes"):
+        sys.exit(Session().run_tasks(abs, [-1, -2], seconds))
+
+
 def test_wrong_addresses_fail_at_once(lab):
     lab.write_files(files=1)
     lab.prepare(train_on="all")
