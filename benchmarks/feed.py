@@ -14,7 +14,8 @@ from aios_ray.batching.windows import Windows
 from aios_ray.cluster.session import Session
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
-from benchmarks.measure import CONVERSATIONS, Target, conclude
+from benchmarks.inputs import CONVERSATIONS
+from benchmarks.measure import Target, conclude
 from tests.support import SMOLLM2, write_job
 
 

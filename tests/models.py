@@ -56,18 +56,23 @@ def conversations(count, seed=0, words=WORDS):
 
 @cache
 def tokenizer():
+    return built_tokenizer([" ".join([*WORDS, "think"]), "user\nassistant\n"], VOCABULARY)
+
+
+def built_tokenizer(texts, vocabulary):
+    """A byte-level BPE with a chat template and four reserved slots, in at most `vocabulary` tokens."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY - 8,
+        vocab_size=vocabulary - 8,
         special_tokens=["<|eos|>", "<|start|>", "<|end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    core.train_from_iterator([" ".join([*WORDS, "think"]), "user\nassistant\n"], trainer)
+    core.train_from_iterator(texts, trainer)
     core.add_tokens([f"<|extra_id_{number}|>" for number in range(4)])
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|eos|>", chat_template=TEMPLATE)
 
