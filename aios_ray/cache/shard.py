@@ -85,10 +85,11 @@ class Shard:
                 "detail": _texts([drop and drop.detail for drop in drops]),
             }
         )
+        schema = table.schema.set(0, table.field("tokens").with_nullable(False))
         buffer = io.BytesIO()
         with pq.ParquetWriter(
             buffer,
-            table.schema,
+            schema,
             compression="zstd",
             compression_level=3,
             use_dictionary=["tokens.list.element", "reason", "detail"],
@@ -99,7 +100,7 @@ class Shard:
             write_statistics=False,
             store_schema=False,
         ) as writer:
-            writer.write_table(table)
+            writer.write_table(pa.Table.from_arrays(table.columns, schema=schema))
             header = msgspec.json.encode(self.header).decode()
             writer.add_key_value_metadata(
                 {"aios.format": str(SHARD_FORMAT), "aios.header": header, "aios.seal": seal.BLANK}

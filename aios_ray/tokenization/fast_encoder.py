@@ -22,7 +22,7 @@ class FastEncoder:
         """None for a tokenizer of another kind."""
         spelling = spelling_of(reference)
         try:
-            return spelling and cls(reference, spelling)
+            return cls(reference, spelling) if spelling else None
         except ValueError:
             return None
 
@@ -39,7 +39,8 @@ class FastEncoder:
         return joined([self._encode(texts[a:b], cuts[a:b]) for a, b in pairwise(edges)])
 
     def _attempt(self, texts: Sequence[str], cuts: Sequence[Cuts]) -> Encoded | None:
-        spelled_texts, text_edges, byte_cuts = [], [0], []
+        spelled_texts, text_edges = [], [0]
+        byte_cuts: list[int] = []
         for spelled in map(self._spelled, texts, cuts):
             if spelled is None:
                 return None
@@ -58,7 +59,7 @@ class FastEncoder:
         if not np.array_equal(token_edges[edges], text_edges):  # Such as a token that swallows spaces.
             return None
         first_tokens = np.repeat(edges[:-1], list(map(len, cuts)))
-        places = token_edges[first_tokens] + np.array(byte_cuts, np.int64)
+        places = token_edges[first_tokens] + np.fromiter(byte_cuts, np.int64)
         following = np.searchsorted(token_edges, places)
         begun = following - first_tokens
         return Encoded(ids, np.diff(edges), begun - (token_edges[following] != places), begun)
