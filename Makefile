@@ -36,8 +36,14 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/python scripts/settings_reference.py > docs/settings.md
 
-bench: .venv/.dev .venv/.models .tools/.installed
-	for name in prepare cache_scale blocks feed faults; do scripts/isolate $(BIN)/python -m benchmarks.$$name || exit; done
+# About 80 minutes on two cores. BENCHMARKS narrows the run, as in `make bench BENCHMARKS="texts feed"`.
+BENCHMARKS ?= conversations texts training feed first_step stages families scaling cache_scale blocks faults
+bench: .venv/.dev .venv/.models .tools/.installed .peers/.installed
+	missed=; for name in $(BENCHMARKS); do \
+	  echo "== $$name"; scripts/isolate $(BIN)/python -m benchmarks.$$name || missed="$$missed $$name"; \
+	done; \
+	.peers/bin/python benchmarks/chart.py docs/benchmarks.svg && \
+	if [ -n "$$missed" ]; then echo "Failed, or missed a target:$$missed"; exit 1; fi
 
 # torch comes first and by version, so that pip keeps it in place of the newest.
 .venv/.installed: pyproject.toml
@@ -56,4 +62,10 @@ bench: .venv/.dev .venv/.models .tools/.installed
 
 .tools/.installed: Makefile scripts/install-programs
 	scripts/install-programs .tools $(PROGRAMS)
+	touch $@
+
+.peers/.installed: benchmarks/peers/requirements.txt
+	test -x .peers/bin/python || $(PYTHON) -m venv .peers
+	.peers/bin/python -m pip install --quiet torch==2.13.0
+	.peers/bin/python -m pip install --quiet --requirement $<
 	touch $@

@@ -19,7 +19,8 @@ from aios_ray.cache.manifest import manifest_key, stamp_of
 from aios_ray.cache.shard import DamagedShard, Shard
 from aios_ray.job import TrainSettings
 from aios_ray.storage import open_storage
-from benchmarks.measure import Measured, Target, conclude, measure, write_conversations
+from benchmarks.inputs import write_conversations
+from benchmarks.measure import Measured, Target, conclude, measure
 from tests import servers
 from tests.lab import Lab, chats
 from tests.proxy import proxied
@@ -61,9 +62,9 @@ def tiny_files(folder: Path) -> list[Target]:
 
 def ten_times(folder: Path) -> tuple[list[Target], str]:
     runs = []
-    for times in (10, 100):
-        data = {"sources": [write_conversations(folder / "chat.jsonl", times)], "executor": "direct"}
-        job = write_job(folder, storage=f"storage{times}", tokenizer={"name_or_path": OLMO2}, data=data)
+    for samples in (100_000, 1_000_000):
+        data = {"sources": [write_conversations(folder / "chat.jsonl", samples)], "executor": "direct"}
+        job = write_job(folder, storage=f"storage{samples}", tokenizer={"name_or_path": OLMO2}, data=data)
         result, run = aios("prepare", job)
         print(f"{result['rows']:,} conversations in one process: {run.seconds:.1f} s, {run.megabytes:.0f} MB")
         runs.append(run)

@@ -1,22 +1,35 @@
-"""What the benchmarks share: their input, timing a whole process, and holding ratios to targets."""
+"""Timing whole processes side by side, and holding the ratios to targets."""
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-CONVERSATIONS = Path(__file__).parents[2] / "shared/data/conversations.jsonl"
+import psutil
+
+ROOT = Path(__file__).parents[1]
+PEERS = ROOT / ".peers/bin/python"
+"""The interpreter of the peers' own environment, which `make bench` installs."""
+RESULTS = ROOT / "benchmarks/results"
+CORES = len(os.sched_getaffinity(0))
+
+_SAMPLE_SECONDS = 0.5
+
+T = TypeVar("T")
 
 
 class Measured(NamedTuple):
     seconds: float
     megabytes: float
-    """The peak resident memory of the largest single process."""
+    """The peak memory of the process and its descendants together. A shared page counts once."""
     output: str
 
 
@@ -25,42 +38,75 @@ class Target(NamedTuple):
     value: float
     least: float = 0
     most: float = float("inf")
+    spread: tuple[float, float] | None = None
+    """The lowest and the highest of the repeats. A target that has one is a comparison, and is charted."""
 
 
-def measure(*arguments: object, env: Mapping[str, str] | None = None) -> Measured:
+def measure(
+    *arguments: object, python: object = sys.executable, env: Mapping[str, str] | None = None
+) -> Measured:
     """One Python process, from its start to its end."""
-    command = [sys.executable, *map(str, arguments)]
+    command = list(map(str, (python, *arguments)))
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output, stderr=errors, env={**os.environ, **(env or {})})
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
+        process = psutil.Popen(command, stdout=output, stderr=errors, env={**os.environ, **(env or {})})
+        ended, sizes = threading.Event(), [0]
+        sampler = threading.Thread(target=_sample_memory, args=(process, ended, sizes))
+        sampler.start()
+        try:
+            _, status = os.waitpid(process.pid, 0)
+            seconds = time.perf_counter() - started
+        finally:
+            ended.set()
+            sampler.join()
         output.seek(0), errors.seek(0)
-        assert status == 0, errors.read()
-        return Measured(
-            seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6, output.read()
-        )
+        if status:
+            sys.exit(f"{subprocess.list2cmdline(command)[:500]} failed:\n{errors.read()[-5000:]}")
+        return Measured(seconds, max(sizes) / 1e6, output.read())
 
 
-def write_conversations(path: Path, times: int, thinking: bool = False) -> Path:
-    """The real conversations `times` over, each message prefixed so that no two samples are alike."""
-    records = [json.loads(line) for line in CONVERSATIONS.read_bytes().splitlines()]
-    with path.open("w", encoding="utf-8") as file:
-        for turn in range(times):
-            for number, record in enumerate(records):
-                messages = [{**m, "content": f"[{turn}.{number}] {m['content']}"} for m in record["messages"]]
-                for message in messages:
-                    if thinking and message["role"] == "assistant":
-                        thought, _, answer = message["content"].rpartition("\n")
-                        message["content"] = f"<think>\n{thought}\n</think>\n\n{answer}"
-                file.write(json.dumps({"messages": messages}, ensure_ascii=False) + "\n")
-    return path
+def _sample_memory(root: psutil.Process, ended: threading.Event, sizes: list[int]) -> None:
+    while not ended.wait(_SAMPLE_SECONDS):
+        with suppress(psutil.Error):
+            family = [root, *root.children(recursive=True)]
+            sizes.append(sum(process.memory_full_info().pss for process in family))
+
+
+def alternate(sides: Mapping[str, Callable[[], T]], repeats: int) -> dict[str, list[T]]:
+    """Let the sides take turns, so that a slow spell of the machine meets them all."""
+    rounds = [{name: side() for name, side in sides.items()} for _ in range(repeats)]
+    return {name: [runs[name] for runs in rounds] for name in sides}
+
+
+def ratio(name: str, above: Sequence[float], below: Sequence[float], least: float = 0) -> Target:
+    """The median of the rounds' ratios. A side that ran only once stands against each run of the other."""
+    rounds = max(len(above), len(below))
+    ratios = [above[n % len(above)] / below[n % len(below)] for n in range(rounds)]
+    return Target(name, statistics.median(ratios), least, spread=(min(ratios), max(ratios)))
+
+
+def seconds_of(runs: Sequence[Measured]) -> list[float]:
+    return [run.seconds for run in runs]
+
+
+def show(runs: Mapping[str, Sequence[Measured]]) -> None:
+    for name, own in runs.items():
+        times = ", ".join(f"{run.seconds:.2f}" for run in own)
+        print(f"  {name}: {times} s; peak {max(run.megabytes for run in own):,.0f} MB", flush=True)
 
 
 def conclude(targets: Sequence[Target]) -> None:
-    """Print the targets, and exit 1 if one is missed."""
+    """Print the targets, keep the comparisons for the chart, and exit 1 if a target is missed."""
     missed = [target for target in targets if not target.least <= target.value <= target.most]
     for target in targets:
-        bound = f"at least {target.least:g}" if target.least else f"at most {target.most:g}"
-        print(f"{target.name}: {target.value:.2f} ({bound}){' MISSED' if target in missed else ''}")
+        notes = [
+            target.spread and "from {:.2f} to {:.2f}".format(*target.spread),
+            target.least and f"at least {target.least:g}",
+            target.most < float("inf") and f"at most {target.most:g}",
+            target in missed and "MISSED",
+        ]
+        print(f"{target.name}: {target.value:.2f}", *(f"({note})" for note in notes if note))
+    if compared := [target._asdict() for target in targets if target.spread and target.least]:
+        RESULTS.mkdir(exist_ok=True)
+        (RESULTS / f"{Path(sys.argv[0]).stem}.json").write_text(json.dumps(compared))
     sys.exit(bool(missed))

@@ -31,10 +31,10 @@ _LLAMA3_SPLIT = (
 _CORPUS = [*probes.TEXTS, "The user asks and the assistant says an answer, from one to the other.\n\n"] * 3
 
 
-def _splitting_as_llama3():
+def _splitting_as_llama3(pattern=_LLAMA3_SPLIT):
     return pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(_LLAMA3_SPLIT), "isolated"),
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -77,9 +77,9 @@ def like_llama2(prefixed, corpus=_CORPUS, size=500, split=True):
     return tokenizer
 
 
-def like_gemma():
-    """Some of its tokens reach from one word into the next, and runs of spaces are added tokens too."""
-    tokenizer = like_llama2("never", ["The user asks and says, an answer, a  b"] * 3, split=False)
+def like_gemma(corpus=("The user asks and says, an answer, a  b",) * 3, size=500, split=False):
+    """Unless `split`, tokens reach from one word into the next. Runs of spaces are added tokens too."""
+    tokenizer = like_llama2("never", corpus, size, split)
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ("▁▁", "\n\n")])
@@ -99,8 +99,10 @@ def like_llama3(name=SMOLLM2):
     return tokenizer
 
 
-def normalizing(name):
+def like_qwen(name):
+    """NFC, and a token for each digit."""
     tokenizer = published(name)
+    tokenizer.pre_tokenizer = _splitting_as_llama3(_LLAMA3_SPLIT.replace("{1,3}", ""))
     tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 

@@ -98,7 +98,7 @@ def test_an_answer_that_gives_no_token_is_dropped():
 FAST_KINDS = {
     "OLMo 2": lambda: bundle_of(made.published(OLMO2), stock_templates()["qwen3"]),
     "SmolLM2": lambda: bundle_of(made.published(SMOLLM2)),
-    "NFC": lambda: bundle_of(made.normalizing(GPT2), stock_templates()["gemma3"]),
+    "Qwen": lambda: bundle_of(made.like_qwen(GPT2), stock_templates()["gemma3"]),
     "Llama 3": lambda: bundle_of(made.like_llama3(GPT2), stock_templates()["llama3"]),
     **{
         f"SentencePiece, {prefixed}": lambda prefixed=prefixed: bundle_of(made.like_llama2(prefixed))

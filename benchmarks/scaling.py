@@ -1,0 +1,78 @@
+"""Preparing on one and on two Ray nodes, and what 10,000 pieces cost the driver.
+
+Usage: scripts/isolate python -m benchmarks.scaling
+
+Each node is held to a core of its own. The head and the driver share those cores.
+"""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from benchmarks.cold import Preparing
+from benchmarks.inputs import write_conversations
+from benchmarks.measure import Measured, Target, alternate, conclude, measure, ratio, show
+from tests import servers
+
+SAMPLES, REPEATS, PIECES = 400_000, 3, 10_000
+
+# Tiny pieces, each a Ray task of its own, as real ones are. Only the driver cuts and groups pieces.
+MANY_PIECES = """
+import json, sys, time
+from aios_ray.cluster import ray_data
+from aios_ray.cluster.session import Session
+from aios_ray.job import load_job
+from aios_ray.pipeline.prepare import prepare
+from aios_ray.sources import pieces
+pieces.PIECE_BYTES, ray_data._TASK_SECONDS = int(sys.argv[2]), 1e-9
+with Session("ray") as session:
+    session.start()
+    started = time.process_time()
+    prepared = prepare(load_job(sys.argv[1]), session)
+    seconds = time.process_time() - started
+manifest = len(prepared.dataset.manifest.encoded())
+print(json.dumps({"pieces": prepared.shards_built, "seconds": seconds, "manifest": manifest}))
+"""
+
+
+def pin(node: psutil.Process, core: int) -> None:
+    for process in (node, *node.children(recursive=True)):
+        for thread in process.threads():
+            os.sched_setaffinity(thread.id, {core})
+
+
+def on_nodes(ours: Preparing, nodes: int) -> Measured:
+    with tempfile.TemporaryDirectory() as logs, servers.ray_cluster(Path(logs), nodes) as cluster:
+        for node, core in zip(cluster.nodes, sorted(os.sched_getaffinity(0)), strict=False):
+            pin(psutil.Process(node.pid), core)
+        return ours.cold("ray", cluster.env)
+
+
+def driver_cost(folder: Path) -> list[Target]:
+    data = write_conversations(folder / "few.jsonl", 5 * PIECES)
+    job = Preparing(folder, data).job
+    with servers.ray_cluster(folder) as cluster:
+        run = measure("-c", MANY_PIECES, job, data.stat().st_size // PIECES, env=cluster.env)
+    result = json.loads(run.output.splitlines()[-1])
+    print(f"{result['pieces']:,} pieces: {run.seconds:.0f} s; the driver peaks at {run.megabytes:.0f} MB")
+    return [
+        Target("the driver's CPU a piece, ms", 1000 * result["seconds"] / result["pieces"], most=20),
+        Target("the manifest's bytes a piece", result["manifest"] / result["pieces"]),
+    ]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ours = Preparing(folder, write_conversations(folder / "chat.jsonl", SAMPLES))
+        runs = alternate({"one node": lambda: on_nodes(ours, 1), "two": lambda: on_nodes(ours, 2)}, REPEATS)
+        show(runs)
+        one, two = ([run.seconds for run in side] for side in runs.values())
+        conclude([ratio("two nodes against one", one, two), *driver_cost(folder)])
+
+
+if __name__ == "__main__":
+    main()
