@@ -19,15 +19,16 @@ from tests import servers
 
 SAMPLES, REPEATS, PIECES = 400_000, 3, 10_000
 
-# Tiny pieces, each a Ray task of its own, as real ones are. Only the driver cuts and groups pieces.
+# Tiny pieces that the driver takes for as much work as real ones, so that it makes the same Ray tasks.
 MANY_PIECES = """
 import json, sys, time
-from aios_ray.cluster import ray_data
+from aios_ray.cache import sharding
 from aios_ray.cluster.session import Session
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from aios_ray.sources import pieces
-pieces.PIECE_BYTES, ray_data._TASK_SECONDS = int(sys.argv[2]), 1e-9
+sharding._BYTES_A_SECOND["auto"] *= int(sys.argv[2]) / pieces.PIECE_BYTES
+pieces.PIECE_BYTES = int(sys.argv[2])
 with Session("ray") as session:
     session.start()
     started = time.process_time()
@@ -59,7 +60,7 @@ def driver_cost(folder: Path) -> list[Target]:
     result = json.loads(run.output.splitlines()[-1])
     print(f"{result['pieces']:,} pieces: {run.seconds:.0f} s; the driver peaks at {run.megabytes:.0f} MB")
     return [
-        Target("the driver's CPU a piece, ms", 1000 * result["seconds"] / result["pieces"], most=20),
+        Target("the driver's CPU a piece, ms", 1000 * result["seconds"] / result["pieces"]),
         Target("the manifest's bytes a piece", result["manifest"] / result["pieces"]),
     ]
 

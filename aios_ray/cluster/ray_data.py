@@ -17,8 +17,7 @@ from aios_ray.cluster import autoscaler
 from aios_ray.errors import AiosError
 from aios_ray.tasks import Item, Result, settle_worker
 
-_TASK_SECONDS = 0.25
-"""Items that take less than this travel together, so that scheduling costs little beside the work."""
+_SHORTEST_TASK_SECONDS, _LONGEST_TASK_SECONDS = 0.25, 8.0
 _RETRIES = 8
 """For a task whose worker dies. Ray Data's default is to try for ever, even if the piece is the cause."""
 
@@ -34,9 +33,8 @@ def run_on_ray_data(
         console.note("Waiting for the cluster to start a CPU worker.")
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    together = math.ceil(len(items) / max(seconds / _TASK_SECONDS, ray.cluster_resources().get("CPU", 1), 1))
-    numbered = list(enumerate(items))
-    source = _Tasks(ray.put(function), [numbered[n : n + together] for n in range(0, len(items), together)])
+    numbered, cpus = list(enumerate(items)), max(ray.cluster_resources().get("CPU", 1), 1)
+    source = _Tasks(ray.put(function), [numbered[group] for group in groups(len(items), seconds, cpus)])
     results = ray.data.read_datasource(
         source, override_num_blocks=len(source.groups), ray_remote_args={"max_retries": _RETRIES}
     )
@@ -54,6 +52,20 @@ def run_on_ray_data(
             f"A task on the cluster failed ({type(cause).__name__}: {reason}). Check that every node has "
             "this release of aios-ray and enough memory. Running the command again keeps the finished work."
         ) from error
+
+
+def groups(items: int, seconds: float, cpus: float) -> Iterator[slice]:
+    """Which items travel as one task.
+
+    Each task costs the driver some 10 ms, so long ones let it feed many CPUs. They get shorter towards the
+    end, so that all CPUs finish together.
+    """
+    each, start = max(seconds / items, 1e-9), 0
+    while start < items:
+        share = (items - start) * each / (4 * cpus)
+        task_seconds = min(max(share, _SHORTEST_TASK_SECONDS), _LONGEST_TASK_SECONDS)
+        size = min(max(int(task_seconds / each), 1), math.ceil(items / cpus))
+        yield slice(start, start := start + size)
 
 
 class _Tasks(Datasource):

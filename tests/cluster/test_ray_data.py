@@ -7,7 +7,10 @@ import sys
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from aios_ray.cluster.ray_data import groups
 from tests.lab import Lab
 from tests.servers import kill_tree, wait_until
 from tests.support import aios, aios_json, need
@@ -99,3 +102,17 @@ def test_a_killed_worker_and_a_lost_node_cost_only_their_pieces(ray_cluster, lab
     assert len(lab.keys("shards")) < 16
     assert json.loads(job.communicate()[0])["rows"] == len(expected)
     assert lab.rows() == expected
+
+
+@given(items=st.integers(1, 3000), each=st.sampled_from([0, 0.01, 0.8, 30]), cpus=st.integers(1, 500))
+def test_every_item_is_in_one_task_and_every_cpu_gets_work(items, each, cpus):
+    tasks = [range(items)[group] for group in groups(items, items * each, cpus)]
+    assert [item for task in tasks for item in task] == list(range(items))
+    assert all(len(task) <= -(-items // cpus) for task in tasks)
+    assert all(len(task) == 1 or len(task) * each <= 8.001 for task in tasks)
+
+
+def test_tasks_of_a_large_job_are_long_at_first_and_short_at_last():
+    sizes = [group.stop - group.start for group in groups(10_000, 8000, cpus=64)]
+    assert (sizes[0], sizes[-1]) == (10, 1)
+    assert len(sizes) < 2000
