@@ -34,9 +34,8 @@ def _nearest(request: Request) -> Manifest | None:
     entries = [entry for entry in request.storage.entries("datasets") if entry.key.endswith(f"/{MANIFEST}")]
     scored = []
     for entry in sorted(entries, key=lambda entry: -entry.modified)[:_COMPARED_DATASETS]:
-        with suppress(
-            AiosError, ValueError, KeyError, TypeError, AttributeError
-        ):  # Damage is `verify`'s to tell.
+        # Damage is `verify`'s to tell.
+        with suppress(AiosError, ValueError, KeyError, TypeError, AttributeError):
             statistics = json.loads(request.storage.get(entry.key.removesuffix(MANIFEST) + STATISTICS))
             scored.append((_likeness(request, statistics), entry.modified, entry.key.split("/")[1]))
     if scored and max(scored)[0][0]:

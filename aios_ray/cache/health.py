@@ -35,9 +35,8 @@ def find_damage(storage: Storage, manifest: Manifest, thorough: bool, also: Sequ
     doubted = set(expected if thorough else also)
     suspects = [key for key, stamp in stamps.items() if key in doubted or stamp != expected[key].stamp]
     damage = [key for key in [*expected, manifest_key(manifest.key)] if key not in stored]
-    bundle = keys.bundle_key(
-        manifest.tokenizer
-    )  # Only builders read it, and one that is missing is made anew.
+    # Only builders read the bundle, and one that is missing is made anew.
+    bundle = keys.bundle_key(manifest.tokenizer)
     if (
         (thorough or bundle in also)
         and (data := storage.find(bundle)) is not None

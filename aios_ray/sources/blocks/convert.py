@@ -23,7 +23,8 @@ from aios_ray.tasks import RunTasks, run_directly
 SHOWN_BAD = 3
 _CLUSTER_SECONDS = 1.5
 """From this much work, a cluster that is already running shares it."""
-_START_RAY_SECONDS = 60
+_MACHINE_SECONDS = 60
+"""The same for this machine's other cores, which hand their lines over through the same disk."""
 _RUN_BYTES = 1 << 20
 _BULK_BYTES = 64 << 10
 
@@ -48,7 +49,7 @@ def convert(
     """
     done = 0
     seconds = sum(_seconds(part) for piece in pieces for part in piece.parts)
-    worth_it = seconds > (_CLUSTER_SECONDS if os.environ.get("RAY_ADDRESS") else _START_RAY_SECONDS)
+    worth_it = seconds > (_CLUSTER_SECONDS if os.environ.get("RAY_ADDRESS") else _MACHINE_SECONDS)
     if worth_it and len(pieces) > 1 and run_tasks is not run_directly:
         finished: dict[int, tuple[str, list[Tally]]] = {}
         try:
