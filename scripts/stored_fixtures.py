@@ -18,8 +18,11 @@ from aios_ray.runs.assignment import Interruption
 from tests.cli.in_process import aios, aios_json, as_the_only_worker
 from tests.models import conversations, tiny_model
 from tests.support import write_jsonl
-from tests.test_stored import MADE_IN, STORED, VERSIONS, curves, digests
+from tests.test_stored import STORED, VERSIONS, curves, digests
 from tests.training.crew import crash_at
+
+MADE_IN = Path("/tmp/aios-ray-stored")
+"""Manifests and runs record where their inputs were, so that place says nothing of whoever made them."""
 
 JOB = """\
 # The data is model-written, and the weights are random.
@@ -46,8 +49,8 @@ def write_inputs() -> None:
     Path("job.yaml").write_text(JOB)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     tiny_model(Path("base"), tie_word_embeddings=True, **sizes)
-    unanswered_in_time = {"prompt": "seven " * 40, "completion": "north"}
-    write_jsonl(Path("chat/a.jsonl"), [*conversations(12), unanswered_in_time])
+    cut_before_its_answer = {"prompt": "seven " * 40, "completion": "north"}
+    write_jsonl(Path("chat/a.jsonl"), [*conversations(12), cut_before_its_answer])
     write_jsonl(Path("chat/b.jsonl"), conversations(8, seed=1))
     Path("notes.txt").write_text(f"amber river\nrød stone\n{'blue cloud ' * 30}\n", encoding="utf-8")
     aios("preprocess-dataset", "chat", "--block-size", 16)

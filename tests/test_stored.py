@@ -23,8 +23,6 @@ from tests.cli.in_process import aios, aios_json, as_the_only_worker
 from tests.support import ROOT
 
 STORED = ROOT / "tests/stored"
-MADE_IN = Path("/tmp/aios-ray-stored")
-"""Manifests and runs record where their inputs were, so that place says nothing of whoever made them."""
 FOLDERS = sorted(expected.parent for expected in STORED.glob("*/expected.json"))
 VERSIONS = {
     "blocks": info.FORMAT,
@@ -58,8 +56,6 @@ def files(*folders):
 def expected(request, tmp_path, monkeypatch):
     """The test runs in a copy of the folder, on a machine that has never seen it."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
-    for pin in Path("storage/runs").glob("*/run.json"):  # Workers open the base model where it was pinned.
-        pin.write_text(pin.read_text().replace(str(MADE_IN), str(Path.cwd())))
     monkeypatch.setenv("AIOS_STORAGE", "storage")
     monkeypatch.setenv("AIOS_SCRATCH", str(tmp_path / "scratch"))
     return json.loads(Path("expected.json").read_text())
