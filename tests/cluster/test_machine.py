@@ -68,7 +68,7 @@ def test_a_run_survives_one_thing_after_another(isolated, tmp_path):
 
 def test_sigterm_before_the_first_step_stops_at_once(tmp_path):
     job = SlowJob(tmp_path, str(tmp_path / "storage"))
-    with job.training("train.device=cpu") as driver:
+    with job.training("train.device=cpu", "train.workers=1") as driver:
         servers.wait_until(lambda: job.attempts() or driver.poll() is not None, "the attempt")
         started = workers_of(driver)
         driver.terminate()

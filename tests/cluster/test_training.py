@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from tests import servers
-from tests.cluster.training_jobs import SlowJob
-from tests.support import ROOT, aios, need
+from tests.cluster.training_jobs import LEAN_RAY, SlowJob, lean_cluster
+from tests.support import aios, need
 from tests.training.reference import curve
 
 PREEMPT_A_NODE = """
@@ -21,6 +21,12 @@ node = next(node["NodeID"] for node in ray.nodes() if node["Resources"].get("CPU
 deadline = int(time.time() + 600) * 1000
 ray._raylet.GcsClient(address).drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "test", deadline)
 """
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(minio, tmp_path_factory):
+    with lean_cluster(tmp_path_factory.mktemp("ray")) as cluster:
+        yield cluster
 
 
 def test_more_workers_than_the_cluster_can_place(ray_cluster, s3, tmp_path):
@@ -37,10 +43,12 @@ def test_more_workers_than_the_cluster_can_place(ray_cluster, s3, tmp_path):
     assert "Under ddp, its weights, gradients and optimizer state take" in done.stderr
 
 
-def test_a_storage_that_the_workers_do_not_see_is_not_retried(ray_cluster, tmp_path):
+def test_a_storage_that_the_workers_do_not_see_is_not_retried(ray_cluster, tmp_path, monkeypatch):
     with servers.minio(tmp_path) as other:
+        for name, value in other.env.items():
+            monkeypatch.setenv(name, value)
         path = SlowJob(tmp_path, f"s3://{other.bucket}/elsewhere").path
-        done = aios("train", path, "train.workers=1", env={**ray_cluster.env, **other.env}, status=1)
+        done = aios("train", path, "train.workers=1", env=ray_cluster.env, status=1)
     assert "does not see this run in s3://aios-tests/elsewhere" in done.stderr
     assert "Restarting" not in done.stderr
 
@@ -88,5 +96,5 @@ def test_two_real_nodes_lose_one(isolated, tmp_path):
     own = ["unshare", "--net", "--mount"]
     need(subprocess.run([*own, "true"]).returncode == 0, "this test must make network namespaces")
     command = [*own, sys.executable, "-m", "tests.cluster.two_namespaces", tmp_path]
-    with servers.running(command, tmp_path / "scene.log", {"PYTHONPATH": str(ROOT)}) as scene:
+    with servers.running(command, tmp_path / "scene.log", LEAN_RAY) as scene:
         assert scene.wait() == 0, (tmp_path / "scene.log").read_text()

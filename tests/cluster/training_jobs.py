@@ -5,20 +5,30 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
+from aios_ray.cluster.session import Session
 from aios_ray.job import load_job
+from aios_ray.pipeline.prepare import prepare
 from aios_ray.runs.checkpoints import kept_steps
 from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
 from tests.models import conversations, tiny_model
-from tests.servers import kill_tree, wait_until
-from tests.support import write_job, write_jsonl
+from tests.servers import kill_tree, ray_cluster, wait_until
+from tests.support import ROOT, write_job, write_jsonl
 from tests.training.reference import curve, plain_loop
 
-STEPS = 120
+STEPS = 72
+LEAN_RAY = {
+    "PYTHONPATH": f"{ROOT / 'tests/cluster/lean'}{os.pathsep}{ROOT}",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "10",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
+"""For Ray's nodes. By default, watching their own logs and statistics takes a fifth of a test's CPU time."""
 
 _BRAKED = """
 import os, time
@@ -30,6 +40,12 @@ class Braked(LlamaForCausalLM):
             time.sleep(0.4)
         return super().forward(**inputs)
 """
+
+
+@contextmanager
+def lean_cluster(folder):
+    with mock.patch.dict(os.environ, LEAN_RAY), ray_cluster(folder) as cluster:
+        yield cluster
 
 
 def without_ray(folder):
@@ -60,6 +76,8 @@ class SlowJob:
             train={**train, "workers": 2, "checkpoint_every_steps": 4},
         )
         self.run = Run(open_storage(storage), "job")
+        # Here, where transformers is imported already, and not in each driver.
+        prepare(load_job(self.path), Session("direct"))
 
     @contextmanager
     def training(self, *overrides, env=None, launcher=(sys.executable,)):

@@ -42,7 +42,7 @@ def far_machine(stack, folder, *hidden):
 
 def ray_node(stack, log, enter, address, *arguments):
     start = [Path(sys.executable).with_name("ray"), "start", "--block", f"--node-ip-address={address}"]
-    start += ["--num-cpus=1", "--object-store-memory=200000000", *arguments]
+    start += ["--num-cpus=1", "--object-store-memory=200000000", "--include-log-monitor=false", *arguments]
     node = stack.enter_context(servers.running([*enter, *start], log))
     servers.wait_until(lambda: b"Ray runtime started" in log.read_bytes() or node.poll(), log.name)
     assert node.poll() is None, log.read_text()

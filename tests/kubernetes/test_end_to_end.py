@@ -19,6 +19,7 @@ from aios_ray.runs.checkpoints import kept_steps
 from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
+from tests.cluster.training_jobs import LEAN_RAY
 from tests.kubernetes.conftest import cli
 from tests.kubernetes.control_plane import CHART, documents
 from tests.kubernetes.stand_in import operator
@@ -57,6 +58,7 @@ def world(plane, kubelet, minio, tmp_path_factory):
         "data": {"sources": [raw.url("chats.jsonl")], "max_seq_length": 64},
     }
     storage = open_storage(f"s3://{minio.bucket}/{namespace.name}")
+    no_log_monitor = {"rayStartParams": {"include-log-monitor": "false"}}
     values = {
         "storage": {
             "existingClaim": "",
@@ -65,8 +67,9 @@ def world(plane, kubelet, minio, tmp_path_factory):
             "region": "us-east-1",
         },
         "envFromSecret": "keys",
-        "env": {"RAY_worker_niceness": 0},  # On a busy machine, Ray's workers would starve.
-        "cpuWorkers": {"minReplicas": 2},
+        "env": {**LEAN_RAY, "RAY_worker_niceness": 0},  # On a busy machine, Ray's workers would starve.
+        "head": no_log_monitor,
+        "cpuWorkers": {**no_log_monitor, "minReplicas": 2},
         "gc": {"enabled": True, "maxSize": "1TB"},
         "job": {**remote, "train": TRAIN},
     }
