@@ -20,6 +20,7 @@ class RunTasks(Protocol):
 
         `seconds` estimates the whole work on one core. The function, the items and the results must be
         small and picklable, and a call must be safe to repeat. An `AiosError` reaches the caller as it is.
+        The call may start workers, but they get no item until the first result is asked for.
         """
 
 
@@ -27,6 +28,19 @@ def run_directly(
     function: Callable[[Item], Result], items: Sequence[Item], seconds: float
 ) -> Iterator[tuple[int, Result]]:
     return enumerate(map(function, items))
+
+
+def after(condition: Callable[[], object], run_tasks: RunTasks) -> RunTasks:
+    """`run_tasks`, which waits for `condition` once its workers are there, and before it gives them work."""
+
+    def run(
+        function: Callable[[Item], Result], items: Sequence[Item], seconds: float
+    ) -> Iterator[tuple[int, Result]]:
+        results = run_tasks(function, items, seconds)
+        condition()
+        return results
+
+    return run
 
 
 def settle_worker() -> None:

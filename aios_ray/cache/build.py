@@ -5,7 +5,7 @@ from typing import Any
 
 from aios_ray.cache import keys, seal
 from aios_ray.cache.audit import audit
-from aios_ray.cache.bundles import ensure_bundle
+from aios_ray.cache.bundles import ensuring_bundle
 from aios_ray.cache.health import listing
 from aios_ray.cache.manifest import (
     HELD_OUT,
@@ -26,15 +26,17 @@ from aios_ray.cache.shard import damaged
 from aios_ray.cache.sharding import Tally, make_shards
 from aios_ray.cache.statistics import check_source, reading_of, statistics_of
 from aios_ray.storage import Storage
-from aios_ray.tasks import RunTasks
+from aios_ray.tasks import RunTasks, after
 
 
 def build(
     request: Request, witness: str, max_bad_fraction: float, run_tasks: RunTasks, status: dict[str, Any]
 ) -> tuple[Manifest, Tally]:
     """The caller holds the dataset's lease, and `status` is what that lease shows to those who wait."""
-    bundle = ensure_bundle(request.storage, request.tokenizer)
-    sources, tally = make_shards(request, witness, run_tasks, status)
+    with ensuring_bundle(request.storage, request.tokenizer) as stored_bundle:
+        # Resolving the tokenizer and starting Ray each take seconds, so they go on side by side.
+        sources, tally = make_shards(request, witness, after(stored_bundle, run_tasks), status)
+        bundle = stored_bundle()
 
     status["doing"] = "choosing rows"
     mixer = Mixer(request, witness, run_tasks)

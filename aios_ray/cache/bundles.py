@@ -1,5 +1,9 @@
 """The tokenizer bundle in the storage. The first one stored serves everybody, whatever their transformers."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
 from aios_ray.cache import keys, seal
 from aios_ray.storage import Storage
 from aios_ray.tokenization.bundle import Bundle
@@ -23,8 +27,17 @@ def store_bundle(storage: Storage, digest: str, bundle: Bundle) -> Bundle:
 
 
 def ensure_bundle(storage: Storage, spec: TokenizerSpec) -> Bundle:
-    if stored := load_bundle(storage, spec.digest):
-        return stored
-    from aios_ray.tokenization.resolve import resolve
+    with ensuring_bundle(storage, spec) as bundle:
+        return bundle()
 
-    return store_bundle(storage, spec.digest, resolve(spec))
+
+@contextmanager
+def ensuring_bundle(storage: Storage, spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
+    """Gives a function that waits until the bundle is in the storage, and returns it."""
+    if stored := load_bundle(storage, spec.digest):
+        yield lambda: stored
+        return
+    from aios_ray.tokenization.resolve import resolving
+
+    with resolving(spec) as resolved:
+        yield cache(lambda: store_bundle(storage, spec.digest, resolved()))

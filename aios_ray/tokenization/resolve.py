@@ -11,8 +11,10 @@ import re
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +34,33 @@ _WITHOUT_TORCH = (
 
 
 def resolve(spec: TokenizerSpec) -> Bundle:
+    with resolving(spec) as bundle:
+        return bundle()
+
+
+@contextmanager
+def resolving(spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
+    """Gives a function that waits for the bundle, so that the caller can do other things meanwhile."""
     if "transformers" in sys.modules or spec.trust_remote_code:
-        return _resolve(spec)
+        yield partial(_resolve, spec)
+        return
     # transformers imports torch where it finds it, which takes several times as long as all the rest.
-    child = subprocess.run(
-        [sys.executable, "-P", "-c", _WITHOUT_TORCH], input=pickle.dumps(spec), capture_output=True
-    )
-    # Whatever went wrong there happens again here, where it is reported properly.
-    return Bundle.unpacked(child.stdout) if child.returncode == 0 else _resolve(spec)
+    with tempfile.TemporaryFile() as question:
+        pickle.dump(spec, question)
+        question.seek(0)
+        command = [sys.executable, "-P", "-c", _WITHOUT_TORCH]
+        child = subprocess.Popen(command, stdin=question, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    def wait() -> Bundle:
+        answer, _ = child.communicate()
+        # Whatever went wrong there happens again here, where it is reported properly.
+        return Bundle.unpacked(answer) if child.returncode == 0 else _resolve(spec)
+
+    with child:
+        try:
+            yield wait
+        finally:
+            child.kill()
 
 
 def serve() -> None:
