@@ -43,7 +43,7 @@ def take_part(assignment: "Assignment", rank: int, size: int, kind: str, threads
     from aios_ray.training.group import device_for, join, local_rendezvous, use_threads
     from aios_ray.training.worker import work
 
-    seconds = 60 * assignment.job.train.timeout_minutes
+    seconds = 60 * assignment.job.train.hang_timeout_minutes
     with explained(assignment.job):
         use_threads(threads)
         group = join(device_for(kind, rank), seconds, local_rendezvous(meeting, size, seconds), rank, size)

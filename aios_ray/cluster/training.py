@@ -114,7 +114,7 @@ def _worker(assignment: Assignment, demand: Demand) -> None:
     from aios_ray.training.group import device_for, join, rendezvous, use_threads
     from aios_ray.training.worker import work
 
-    context, seconds = ray.train.get_context(), 60 * assignment.job.train.timeout_minutes
+    context, seconds = ray.train.get_context(), 60 * assignment.job.train.hang_timeout_minutes
     rank, size = context.get_world_rank(), context.get_world_size()
     with explained(assignment.job):
         use_threads(max(int(demand.cpus), _THREADS_BESIDE_A_GPU if demand.gpu else 1))

@@ -97,7 +97,7 @@ class TrainSettings(Section):
     """How many of the newest checkpoints stay."""
     max_restarts: int = Field(3, ge=0)
     """Automatic restarts in a row that reach no new checkpoint, before the run gives up."""
-    timeout_minutes: float = Field(30, gt=0)
+    hang_timeout_minutes: float = Field(30, gt=0)
     """How long workers wait for each other before they count as hung, and are restarted."""
     wait_for_workers_minutes: float = Field(5, ge=0)
     """How long to wait for missing workers that may yet come, before going on with fewer."""

@@ -150,7 +150,7 @@ def repair(job: Job, session: Session, damage: DamagedShard) -> None:
 
 def _newest_checkpoint(ready: Ready) -> int:
     """Waits out an outage: a storage that has just failed the workers is probably still away."""
-    deadline, pause = time.monotonic() + 60 * ready.job.train.timeout_minutes, 1
+    deadline, pause = time.monotonic() + 60 * ready.job.train.hang_timeout_minutes, 1
     while True:
         try:
             return max(checkpoints.kept_steps(ready.run), default=0)

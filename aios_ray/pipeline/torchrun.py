@@ -31,7 +31,7 @@ def train_here(job: Job, restart: bool) -> Trained | None:
     job = job.model_copy(update={"train": job.train.model_copy(update={"workers": size})})
     # torchrun's own restarts run the same command again, and must resume.
     restart = restart and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-    with under_torchrun(job.train.device, 60 * job.train.timeout_minutes) as (group, from_first):
+    with under_torchrun(job.train.device, 60 * job.train.hang_timeout_minutes) as (group, from_first):
         if group.rank > 0:
             if assignment := from_first(None):
                 assignment.check_storage()

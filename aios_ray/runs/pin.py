@@ -18,7 +18,7 @@ FREE_SETTINGS = {
     *("workers", "min_workers", "device", "strategy", "micro_batch_sequences"),
     *("activation_checkpointing", "compile", "cpus_per_worker", "gpu_memory_gb"),
     *("checkpoint_every_steps", "checkpoint_every_minutes", "keep_checkpoints"),
-    *("max_restarts", "timeout_minutes", "wait_for_workers_minutes"),
+    *("max_restarts", "hang_timeout_minutes", "wait_for_workers_minutes"),
     *("eval_every_steps", "trackers", "export_dtype"),
 }
 """The `train` settings that may change while a run goes on. All others, and any new one, are pinned."""

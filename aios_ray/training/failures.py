@@ -40,9 +40,10 @@ def explained(job: Job) -> Iterator[None]:
             raise out_of_memory(job) from error
         if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _NETWORK.search(text)):
             if _TIMED_OUT.search(text):
-                minutes = job.train.timeout_minutes
+                minutes = job.train.hang_timeout_minutes
                 raise Interruption(
-                    f"A worker hung: the others timed out after {minutes:g} minutes (train.timeout_minutes)."
+                    f"A worker hung: the others timed out after {minutes:g} minutes "
+                    "(train.hang_timeout_minutes)."
                 ) from error
             raise Interruption("The workers lost their connection to each other.") from error
         if isinstance(error, torch.AcceleratorError) and "device-side assert" not in text:

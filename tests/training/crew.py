@@ -43,7 +43,7 @@ class Crew:
 
     def train(self, job, *faults, restart=False):
         """The main job, with this crew in Ray's place. Each fault is a context that the workers enter."""
-        workers, seconds = job.train.workers, min(120, 60 * job.train.timeout_minutes)
+        workers, seconds = job.train.workers, min(120, 60 * job.train.hang_timeout_minutes)
 
         def launch(ready, _session):
             attempt(

@@ -49,8 +49,8 @@ def test_a_bug_is_not_retried(crew, job):
 
 def test_a_hung_collective_times_out(crew, job, straight):
     crew.train(job(workers=2, max_steps=1))  # Both workers have finished their imports after this.
-    with pytest.raises(Interruption, match=r"timed out after 0.1 minutes \(train.timeout_minutes\)"):
-        crew.train(job(workers=2, timeout_minutes=0.1), partial(hang_at, 2, 8))
+    with pytest.raises(Interruption, match=r"timed out after 0.1 minutes \(train.hang_timeout_minutes\)"):
+        crew.train(job(workers=2, hang_timeout_minutes=0.1), partial(hang_at, 2, 8))
 
 
 @pytest.mark.parametrize(
