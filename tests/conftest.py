@@ -94,5 +94,5 @@ def s3_lab(tmp_path, proxy, s3, monkeypatch):
 @pytest.fixture(scope="module")
 def ray_cluster(minio, tmp_path_factory):
     """A head that takes no work and two nodes. Pass its `env` to `aios`."""
-    with servers.ray_cluster(tmp_path_factory.mktemp("ray")) as cluster:
+    with servers.ray_cluster(tmp_path_factory.mktemp("ray"), settings=servers.LEAN_RAY) as cluster:
         yield cluster

@@ -16,6 +16,14 @@ import psutil
 
 from tests.support import ROOT, need
 
+LEAN_RAY = {
+    "PYTHONPATH": f"{ROOT / 'tests/lean'}{os.pathsep}{ROOT}",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "10",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
+"""For Ray's nodes. By default, watching their own logs and statistics takes a fifth of a test's CPU time."""
+
 
 def is_isolated():
     """Whether no route leads off this machine, or the user chose to run without isolation."""
@@ -122,7 +130,7 @@ class RayCluster:
 
 
 @contextmanager
-def ray_cluster(folder, nodes=2, cpus=1):
+def ray_cluster(folder, nodes=2, cpus=1, settings=None):
     """Nodes inherit this process's environment, but each has a scratch folder of its own."""
     port = free_port()
     env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_USAGE_STATS_ENABLED": "0"}
@@ -132,7 +140,7 @@ def ray_cluster(folder, nodes=2, cpus=1):
 
         def node(name, *arguments):
             log = folder / f"{name}.log"
-            own = {**env, "AIOS_SCRATCH": str(folder / name)}
+            own = {**env, **(settings or {}), "AIOS_SCRATCH": str(folder / name)}
             process = stack.enter_context(running([*start, *arguments], log, own))
             wait_until(lambda: b"Ray runtime started" in log.read_bytes() or process.poll(), name)
             assert process.poll() is None, log.read_text()

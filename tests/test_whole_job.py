@@ -5,13 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from aios_ray.pretrained import fetch
 from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
-from tests.cluster.training_jobs import lean_cluster
 from tests.models import TEMPLATE, conversations, tiny_model
 from tests.support import aios, aios_json, write_job, write_jsonl
 from tests.training.reference import curve
@@ -24,12 +22,6 @@ def is_tokenizing(node):
             if "minijinja" in Path(f"/proc/{process.pid}/maps").read_text():
                 return True
     return False
-
-
-@pytest.fixture
-def ray_cluster(minio, tmp_path_factory):
-    with lean_cluster(tmp_path_factory.mktemp("ray")) as cluster:
-        yield cluster
 
 
 def test_the_whole_job(ray_cluster, s3, tmp_path):

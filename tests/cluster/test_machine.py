@@ -51,6 +51,11 @@ def test_a_run_survives_one_thing_after_another(isolated, tmp_path):
 
     with job.training(RARELY, env=env) as driver:
         job.wait_for_step(driver)
+        killed, other = workers_of(driver)
+        killed.kill()
+        servers.wait_until(lambda: "loss" in job.said().partition("Restarting")[2], "the restart")
+        assert not alive([other])
+
         started = workers_of(driver)
         sockets = [found for worker in started for found in worker.net_connections()]
         assert {found.laddr.ip for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests import servers
-from tests.cluster.training_jobs import LEAN_RAY, SlowJob, lean_cluster
+from tests.cluster.training_jobs import SlowJob
 from tests.support import aios, need
 from tests.training.reference import curve
 
@@ -21,12 +21,6 @@ node = next(node["NodeID"] for node in ray.nodes() if node["Resources"].get("CPU
 deadline = int(time.time() + 600) * 1000
 ray._raylet.GcsClient(address).drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "test", deadline)
 """
-
-
-@pytest.fixture(scope="module")
-def ray_cluster(minio, tmp_path_factory):
-    with lean_cluster(tmp_path_factory.mktemp("ray")) as cluster:
-        yield cluster
 
 
 def test_more_workers_than_the_cluster_can_place(ray_cluster, s3, tmp_path):
@@ -96,5 +90,5 @@ def test_two_real_nodes_lose_one(isolated, tmp_path):
     own = ["unshare", "--net", "--mount"]
     need(subprocess.run([*own, "true"]).returncode == 0, "this test must make network namespaces")
     command = [*own, sys.executable, "-m", "tests.cluster.two_namespaces", tmp_path]
-    with servers.running(command, tmp_path / "scene.log", LEAN_RAY) as scene:
+    with servers.running(command, tmp_path / "scene.log", servers.LEAN_RAY) as scene:
         assert scene.wait() == 0, (tmp_path / "scene.log").read_text()

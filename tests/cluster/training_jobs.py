@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 
@@ -17,18 +16,11 @@ from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
 from tests.models import conversations, tiny_model
-from tests.servers import kill_tree, ray_cluster, wait_until
-from tests.support import ROOT, write_job, write_jsonl
+from tests.servers import kill_tree, wait_until
+from tests.support import write_job, write_jsonl
 from tests.training.reference import curve, plain_loop
 
 STEPS = 72
-LEAN_RAY = {
-    "PYTHONPATH": f"{ROOT / 'tests/cluster/lean'}{os.pathsep}{ROOT}",
-    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
-    "LOG_NAME_UPDATE_INTERVAL_S": "10",
-    "REPORTER_UPDATE_INTERVAL_MS": "600000",
-}
-"""For Ray's nodes. By default, watching their own logs and statistics takes a fifth of a test's CPU time."""
 
 _BRAKED = """
 import os, time
@@ -40,12 +32,6 @@ class Braked(LlamaForCausalLM):
             time.sleep(0.4)
         return super().forward(**inputs)
 """
-
-
-@contextmanager
-def lean_cluster(folder):
-    with mock.patch.dict(os.environ, LEAN_RAY), ray_cluster(folder) as cluster:
-        yield cluster
 
 
 def without_ray(folder):

@@ -19,12 +19,11 @@ from aios_ray.runs.checkpoints import kept_steps
 from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
-from tests.cluster.training_jobs import LEAN_RAY
 from tests.kubernetes.conftest import cli
 from tests.kubernetes.control_plane import CHART, documents
 from tests.kubernetes.stand_in import operator
 from tests.models import conversations, tiny_model
-from tests.servers import free_port, wait_until
+from tests.servers import LEAN_RAY, free_port, wait_until
 from tests.support import aios, write_job, write_jsonl
 
 pytestmark = pytest.mark.timeout(1200)
