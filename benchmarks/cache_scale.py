@@ -103,7 +103,7 @@ def synthesize(location: Path, key: str) -> None:
 
 
 def many_shards(folder: Path, key: str) -> list[Target]:
-    location = folder / "storage100"
+    location = folder / "storage1000000"
     synthesize(location, key)
     job = write_job(folder, storage=location, data={"key": key})
     runs = {

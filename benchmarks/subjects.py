@@ -41,6 +41,7 @@ def _shape(vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, kv_h
 SIZES = {
     # Two sequences hold about as many tokens as the eight rows of TRL's default step.
     "small": Size(_shape(49_152, 128, 512, 12, 2, 1), 16, 1024, 2, 1, SMOLLM2),
+    "135m": Size(_shape(49_152, 576, 1536, 30, 9, 3), 16, 1024, 2, 1, SMOLLM2),
     "1b": Size(_shape(128_256, 2048, 8192, 16, 32, 8), 4096, 4096, 16, 4),
     "tiny": Size(_shape(2048, 32, 64, 2, 2, 1), 24, 1024, 2, 1),
 }

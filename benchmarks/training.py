@@ -1,8 +1,9 @@
 """Trained tokens a second: beside TRL's SFTTrainer, or on a GPU beside transformers' Trainer.
 
-Usage: python -m benchmarks.training [small|1b|tiny] [REPEATS]
+Usage: python -m benchmarks.training [small|135m|1b|tiny] [REPEATS]
 
-`small` is for CPUs. `1b` is for one H100, and needs no network, Ray or TRL; `tiny` tries that on a CPU.
+`small`, and `135m` in SmolLM2's shape, are for CPUs. `1b` is for one H100, and needs no network, Ray or TRL;
+`tiny` tries that on a CPU.
 
 Every side trains one random-weight model on the same rows as a process of its own. After a warm-up, one
 whole epoch is timed, and only the assistant's tokens count.
@@ -141,7 +142,7 @@ def main(size: str = "small", repeats: str = "3") -> None:
     os.environ.update(KEEP_MEMORY)
     with tempfile.TemporaryDirectory() as folder:
         contest = Contest(Path(folder), size)
-        sides = beside_trl(contest) if size == "small" else beside_trainer(contest, size == "1b")
+        sides = beside_trl(contest) if contest.size.tokenizer else beside_trainer(contest, size == "1b")
         epochs = take_turns(sides, int(repeats))
     rows, tokens, trained = len(contest.rows), contest.dataset.tokens, contest.dataset.trained_tokens
     print(f"An epoch has {rows:,} rows and {tokens:,} tokens, of which {trained:,} are the assistant's.")
@@ -161,12 +162,12 @@ def main(size: str = "small", repeats: str = "3") -> None:
     )
 
     def against(peer: str, least: float) -> Target:
-        return ratio(f"training: times as fast as {peer}", seconds[peer], seconds["aios"], least)
+        return ratio(f"train, against {peer}", seconds[peer], seconds["aios"], least)
 
     waiting = median(100 * epoch.waited / epoch.seconds for epoch in epochs["aios"])
     conclude(
         [
-            *([against(DEFAULTS, 1.5)] if size == "small" else []),
+            *([against(DEFAULTS, 1.5)] if DEFAULTS in sides else []),
             against(their_best, 0 if size == "tiny" else 1),
             Target("percent of a step spent waiting for data", waiting, most=1),
             *([Target("percent MFU", 100 * busy / median(seconds[our_best]), least=45)] if busy else []),
