@@ -3,17 +3,14 @@
 import logging
 import os
 import secrets
-import signal
 import socket
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Literal, Self
 
-import psutil
-
 from aios_ray import console
+from aios_ray.cluster.offspring import Offspring
+from aios_ray.cluster.signals import postponed_signals
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.storage import is_uri
 from aios_ray.tasks import Item, Result, run_directly
@@ -32,27 +29,22 @@ class Session:
         self._executor = executor
         self._address = os.environ.get("RAY_ADDRESS") or "local"
         self._connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        self._ours = False
-        self._earlier_children: set[psutil.Process] = set()
+        self._offspring: Offspring | None = None
+        """Set while the connection is ours to end."""
         self.embedded = self._address == "local" and not self._connected
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        if not self._ours:
+        if not self._offspring:
             return
         import ray
 
-        started = set(psutil.Process().children(recursive=True)) - self._earlier_children
-        try:
+        offspring, self._offspring, self._connected = self._offspring, None, False
+        # An interrupted start, or a busy worker, leaves processes that Ray does not stop.
+        with offspring.ended_after():
             ray.shutdown()
-        finally:  # An interrupted start, or a busy worker, leaves processes that Ray does not stop.
-            for process in started:
-                with suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs(started, timeout=5)
-            self._ours = self._connected = False
 
     def start(self) -> None:
         """Join the cluster, or start the embedded one."""
@@ -67,18 +59,15 @@ class Session:
             console.note("Starting Ray on this machine.")
         else:
             _check_address(self._address)
-        self._earlier_children = set(psutil.Process().children(recursive=True))
         import ray
 
-        self._ours = True
-        on_terminate = signal.getsignal(signal.SIGTERM)
+        self._offspring = Offspring()
         try:
-            if self.embedded:
-                ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
-            else:
-                ray.init(address=self._address, logging_level=logging.WARNING)
-        except SystemExit:  # Ray's own handler of SIGTERM was in place just then, with another status.
-            raise SystemExit(128 + signal.SIGTERM) from None
+            with postponed_signals(), self._offspring.marking():
+                if self.embedded:
+                    ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+                else:
+                    ray.init(address=self._address, logging_level=logging.WARNING)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             raise AiosError(
@@ -87,9 +76,6 @@ class Session:
                 else f"Cannot join the Ray cluster at {self._address}: {reason}. Check RAY_ADDRESS, "
                 "RAY_AUTH_MODE and RAY_AUTH_TOKEN, and that it has the same versions of Ray and Python."
             ) from error
-        finally:
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own in place.
         self._connected = True
 
     def run_tasks(
@@ -118,7 +104,10 @@ class Session:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within a container's limit."""
+    import loky
+
+    return loky.cpu_count()
 
 
 def _check_address(address: str) -> None:

@@ -12,7 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from aios_ray.cluster.offspring import Offspring
 from aios_ray.cluster.session import Session
+from aios_ray.cluster.signals import postponed_signals
 from tests.lab import Lab
 from tests.servers import free_port, wait_until
 from tests.support import aios, need
@@ -91,6 +93,28 @@ def test_a_stopped_job_leaves_no_process_and_no_lease(isolated, lab, when, numbe
     assert job.returncode == 128 + number
     assert b"Traceback" not in errors
     assert (marked(mark), lab.keys("leases")) == ([], [])
+
+
+@pytest.mark.parametrize(("signals", "done"), [(1, [0, "all"]), (2, [0])])
+def test_one_signal_waits_for_ray_to_start_and_a_second_does_not(signals, done):
+    steps, before = [], signal.getsignal(signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt), postponed_signals():
+        for number in range(signals):
+            signal.raise_signal(signal.SIGINT)
+            steps.append(number)
+        steps.append("all")
+    assert (steps, signal.getsignal(signal.SIGTERM)) == (done, before)
+
+
+def test_an_orphan_is_ended_too_but_no_earlier_child():
+    mark = uuid.uuid4().hex
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as earlier:
+        offspring = Offspring()
+        with offspring.marking():
+            subprocess.run(f"TEST_MARK={mark} sleep 60 &", shell=True)
+        with offspring.ended_after():
+            wait_until(lambda: marked(mark), "the orphan")
+        assert (marked(mark), earlier.poll()) == ([], None)
 
 
 def test_small_work_starts_nothing(monkeypatch):
