@@ -153,10 +153,12 @@ def _folder(tree: Tree, source: Source, is_hugging_face: bool = False) -> list[F
 def _matched(tree: Tree, keys: list[str], source: Source) -> list[File]:
     """A pattern has chosen the files, so `format` only says how to read them."""
     if source.format:
-        data = [key for key in keys if not names.is_companion(key)] or keys
+        data = selection.without_blocks_of_raw([key for key in keys if not names.is_companion(key)]) or keys
     else:
         data = selection.data_keys(keys)
     selection.report_skipped(tree, keys, data)
+    if not source.split:
+        selection.warn_of_test_files(tree, data)
     return _named(tree, data, source)
 
 

@@ -31,13 +31,17 @@ def data_keys(keys: Sequence[str], format: str | None = None) -> list[str]:
     With a `format`: the files whose names say it, else those whose names say none, else all.
     """
     keys = [key for key in keys if not names.is_companion(key)]
-    known = [key for key in keys if names.format_of(key)]
-    with_raw = {key[: match.start()] for key in known for match in re.finditer("(?<![^/])raw/", key)}
-    known = [key for key in known if names.blocks_folder(key) not in with_raw]
+    known = without_blocks_of_raw([key for key in keys if names.format_of(key)])
     if not format:
         return known
     named = [key for key in known if names.agrees(key, format)]
     return named or [key for key in keys if not names.format_of(key)] or known
+
+
+def without_blocks_of_raw(keys: Sequence[str]) -> list[str]:
+    """Blocks repeat the samples of the `raw/` beside them."""
+    with_raw = {key[: match.start()] for key in keys for match in re.finditer("(?<![^/])raw/", key)}
+    return [key for key in keys if names.blocks_folder(key) not in with_raw]
 
 
 def report_skipped(tree: Tree, keys: Sequence[str], chosen: Collection[str]) -> None:

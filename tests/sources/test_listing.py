@@ -62,6 +62,7 @@ def test_files_folders_and_globs(location):
 def test_the_storage_is_not_data(location, inside):
     fill(location, "a.txt")
     fill(location + inside, "datasets/1/manifest.json", "runs/a/metrics.jsonl", "shards/1/2.parquet")
+    fill(location + inside, "open_instruct/1/rows.arrow")
     assert samples(location, storage=location + inside) == ["a.txt"]
     assert samples(f"{location}/**", storage=location + inside) == ["a.txt"]
 
@@ -83,10 +84,18 @@ def test_data_may_have_a_name_like_that_of_a_companion(tmp_path):
     assert samples(tmp_path / "*.py", format="text") == ["a.py"]
 
 
+def test_a_glob_over_blocks_and_their_raw_files_reads_each_sample_once(tmp_path):
+    fill(tmp_path, "a.txt", "b.txt")
+    assert samples(tmp_path, blocks=True) == ["a.txt", "b.txt"]
+    for format in (None, "text"):
+        assert samples(tmp_path / "**/*.txt", format=format) == ["a.txt", "b.txt"]
+
+
 def test_splits_by_name(location, capsys):
     fill(location, "train_1.txt", "train_2.txt", "test.txt", "latest.txt")
-    assert len(samples(location)) == 4
-    assert "test.txt too" in capsys.readouterr().err
+    for path in (location, f"{location}/*.txt"):
+        assert len(samples(path)) == 4
+        assert "test.txt too" in capsys.readouterr().err
     assert samples(location, split="train", blocks=True) == ["train_1.txt", "train_2.txt"]
     assert samples(location, split="test", blocks=True) == ["test.txt"]
     assert samples(f"{location}/test.txt", split="train") == ["test.txt"]

@@ -13,7 +13,7 @@ from aios_ray.sources.formats import documents, explained, streams
 from aios_ray.sources.memory import Recall, remembering
 from aios_ray.sources.pieces import PIECE_BYTES, Part
 
-_STORAGE_FOLDERS = ("shards", "datasets", "tokenizers", "runs", "leases", "uploads", "logs")
+_STORAGE_FOLDERS = ("shards", "datasets", "tokenizers", "runs", "leases", "uploads", "logs", "open_instruct")
 _NOTES_BYTES = 64 << 20
 
 
