@@ -29,6 +29,8 @@ Split = Literal["train", "eval"]
 
 _LOADED_SEGMENTS = 8
 
+PREPARE_AGAIN = "Run `aios prepare` on the job that names its sources, which tokenizes nothing anew."
+
 
 class Dataset:
     """A sequence of `{"input_ids": [...], "labels": [...]}`, source by source.
@@ -130,9 +132,8 @@ class Dataset:
         key = f"{self.manifest.folder}/{name}"
         data = self.storage.find(key)
         if data is None or seal.checksum(data) != self.manifest.files[name].checksum:
-            raise DamagedShard(
-                f"{self.storage.url(key)} is missing or damaged. Run `aios cache verify --repair`."
-            )
+            cure = PREPARE_AGAIN if name == HELD_OUT else "Run `aios cache verify --repair`."
+            raise DamagedShard(f"{self.storage.url(key)} is missing or damaged. {cure}")
         return data
 
     @cached_property

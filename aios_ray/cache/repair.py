@@ -10,9 +10,9 @@ from aios_ray import console
 from aios_ray.cache import claims, keys, seal
 from aios_ray.cache.build import statistics_file
 from aios_ray.cache.bundles import ensure_bundle, load_bundle, store_bundle
-from aios_ray.cache.dataset import Dataset
+from aios_ray.cache.dataset import PREPARE_AGAIN, Dataset
 from aios_ray.cache.health import find_damage
-from aios_ray.cache.manifest import STATISTICS, TOKENIZER, Manifest, SourceEntry, manifest_key
+from aios_ray.cache.manifest import HELD_OUT, STATISTICS, TOKENIZER, Manifest, SourceEntry, manifest_key
 from aios_ray.cache.request import Request
 from aios_ray.cache.selection import Choice
 from aios_ray.cache.shard import DamagedShard
@@ -65,6 +65,8 @@ def repair(
 
 
 def beyond_repair(storage: Storage, manifest: Manifest, damage: Sequence[str]) -> DamagedShard:
+    if list(damage) == [f"{manifest.folder}/{HELD_OUT}"]:
+        return DamagedShard(f"{storage.url(damage[0])} is missing or damaged. {PREPARE_AGAIN}")
     return DamagedShard(
         f"{storage.url(damage[0])}{_others(damage)} missing or damaged, and the same rows cannot be made "
         f"from the sources that are at hand. Bring the raw data back, or run `aios cache rm {manifest.key}` "
@@ -96,7 +98,7 @@ def _tasks(
     if pieces is None:
         try:
             settings = Source.model_validate(source.settings)
-            # Blocks if they are there, and the files in place: the dataset was made from one of the two.
+            # As a job with and one without `auto_preprocess` would list it: one of them made the dataset.
             pieces = [
                 piece
                 for blocks in (True, False)

@@ -85,6 +85,16 @@ def test_any_other_spoiled_file_is_made_again(lab):
         assert [report["ok"] for report in verify_datasets(lab.storage, [], mend=False)] == [True], spoiled
 
 
+def test_a_spoiled_list_of_held_out_rows_names_the_cure_that_works(lab):
+    lab.write_files()
+    dataset = lab.prepare(HOLDING_OUT).dataset
+    lab.flip_bit(f"datasets/{dataset.key}/held_out.bin")
+    with pytest.raises(DamagedShard, match="Run `aios prepare`"):
+        list(aios_ray.open_dataset(dataset.key, lab.location))
+    assert "Run `aios prepare`" in str(verify_datasets(lab.storage, [], mend=True))
+    assert lab.prepare(HOLDING_OUT).shards_built == 0
+
+
 @pytest.mark.parametrize("source", ["data/*.jsonl", "data"])
 def test_verify_repairs_without_the_job(any_lab, source):
     any_lab.write_files()
