@@ -24,7 +24,7 @@ def default_storage() -> str:
 def scratch(purpose: str) -> Path:
     """A folder for files that this machine can always make again: digests, local copies and logs."""
     root = os.environ.get("AIOS_SCRATCH") or platformdirs.user_cache_dir(_APP, appauthor=False)
-    folder = Path(root).absolute() / purpose
+    folder = expanded(root).absolute() / purpose
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
