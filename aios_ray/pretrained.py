@@ -1,5 +1,6 @@
 """Getting the files of a model or tokenizer onto this machine, without importing transformers."""
 
+import errno
 import fnmatch
 import hashlib
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from filelock import FileLock
 from aios_ray import folders
 from aios_ray.errors import AiosError
 from aios_ray.storage import is_uri, open_storage
+
+_LOCAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 class HubUnavailable(AiosError):
@@ -59,6 +62,7 @@ def _from_storage(uri: str, patterns: Sequence[str]) -> Path:
 
 
 def _from_hub(name: str, revision: str, patterns: Sequence[str]) -> Path:
+    import httpx2
     from huggingface_hub import errors, snapshot_download
 
     try:
@@ -78,4 +82,13 @@ def _from_hub(name: str, revision: str, patterns: Sequence[str]) -> Path:
         raise HubUnavailable(
             f"{name} (revision {revision}) is not a folder, is not fully downloaded, and the Hugging Face "
             "Hub did not serve it. Check name_or_path, the network, HF_TOKEN and HF_HUB_OFFLINE."
+        ) from error
+    except (httpx2.TransportError, OSError, RuntimeError) as error:  # The last is what Xet raises.
+        if isinstance(error, OSError) and error.errno in _LOCAL_FAULTS:
+            raise AiosError(
+                f"Cannot store {name} on this machine: {error.strerror}. Set HF_HOME to a folder with room."
+            ) from error
+        # Its own text may hold a signed address.
+        raise HubUnavailable(
+            f"The download of {name} broke off ({type(error).__name__}). Check the network, and try again."
         ) from error

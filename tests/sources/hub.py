@@ -1,4 +1,4 @@
-"""A local server that follows the Hub's API for datasets: revisions, a paged tree, and ranged downloads."""
+"""A local server that follows the Hub's API: revisions, a paged tree, and ranged downloads."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 REPO = "owner/data"
 PAGE = 2
 
-_ROUTE = re.compile(r"(?:/api)?/datasets/(.+?)/(revision|tree|resolve)/([^/]+)/?(.*)")
+_ROUTE = re.compile(r"(?:/api)?(?:/datasets|/models)?/(.+?)/(revision|tree|resolve)/([^/]+)/?(.*)")
 
 
 def digest(content):
@@ -27,6 +27,8 @@ class Hub:
     """The statuses with which to answer the next requests; None lets one through."""
     requests: list = field(default_factory=list)
     sent_bytes: int = 0
+    cuts_off: bool = False
+    """Whether a download of a whole file ends before its first byte."""
 
     def push(self, files, revision="main"):
         files = {key: value.encode() if isinstance(value, str) else value for key, value in files.items()}
@@ -48,7 +50,10 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET" and not (self.server.hub.cuts_off and "/cdn/" in self.path):
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
 
     def log_message(self, *_):
         pass
@@ -59,6 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
         if url.path.startswith("/cdn/"):
             blobs = {digest(content): content for files in hub.commits.values() for content in files.values()}
             content = blobs[url.path.removeprefix("/cdn/")]
+            if "Range" not in self.headers:
+                hub.sent_bytes += len(content) * (self.command == "GET")
+                return 200, {}, content
             first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
             hub.sent_bytes += last + 1 - first
             return 206, {"Content-Range": f"bytes {first}-{last}/{len(content)}"}, content[first : last + 1]
@@ -77,7 +85,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._page(files, url)
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return 401, {"X-Error-Code": "GatedRepo"}, b""
-        return 302, {"Location": f"/cdn/{digest(files[key])}"}, b""
+        blob, size = digest(files[key]), len(files[key])
+        if self.command == "HEAD":
+            return 200, {"X-Repo-Commit": commit, "ETag": blob, "X-Linked-Size": size}, b""
+        return 302, {"Location": f"/cdn/{blob}"}, b""
 
     def _page(self, files, url):
         folders = sorted({key.rpartition("/")[0] for key in files if "/" in key})

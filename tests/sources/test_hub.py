@@ -1,15 +1,17 @@
 import io
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
 from aios_ray.errors import AiosError
+from aios_ray.pretrained import HubUnavailable, fetch
 from aios_ray.sources import PieceReader
 from aios_ray.sources import pieces as cutting
 from tests.sources.hub import REPO, Hub
@@ -32,6 +34,8 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=hub.pauses.append))
+        monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=hub.pauses.append))
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.delenv("HF_TOKEN", raising=False)
         monkeypatch.setenv("AIOS_SCRATCH", str(tmp_path))
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -156,3 +160,20 @@ def test_what_is_missing_is_named(hub, path, settings, problem):
     hub.push(named("data.py"), "script")
     with pytest.raises(AiosError, match=problem):
         samples(path, **settings)
+
+
+def test_the_workers_of_a_node_download_a_model_once(hub):
+    commit = hub.push({"model.safetensors": bytes(1_000_000), "optimizer.pt": "not wanted"})
+    with ThreadPoolExecutor(4) as pool:
+        (snapshot,) = set(pool.map(lambda _: fetch(REPO, "main", ["model*"]), range(4)))
+    assert (snapshot.commit, hub.sent_bytes) == (commit, 1_000_000)
+    assert (snapshot.folder / "model.safetensors").read_bytes() == bytes(1_000_000)
+
+
+def test_a_model_s_download_that_breaks_off_is_worth_another_try(hub):
+    hub.push({"model.safetensors": "weights"})
+    hub.cuts_off = True
+    with pytest.raises(HubUnavailable, match="broke off"):
+        fetch(REPO, "main", ["model*"])
+    hub.cuts_off = False
+    assert (fetch(REPO, "main", ["model*"]).folder / "model.safetensors").read_text() == "weights"
