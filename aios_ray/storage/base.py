@@ -18,7 +18,7 @@ class Missing(StorageError):
 
 
 class Refused(StorageError):
-    """The credentials or the file's permissions do not allow it."""
+    """Another try would fail too: the credentials or permissions do not allow it, or the disk is full."""
 
 
 class Changed(StorageError):

@@ -131,7 +131,7 @@ class Directory(Storage):
                     f"{cause} Change its permissions, or set `storage` to another place."
                 ) from error
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise StorageError(f"{cause} Free some space, then run the command again.") from error
+                raise Refused(f"{cause} Free some space, then run the command again.") from error
             raise StorageError(f"{cause} Check that {self.uri} is a usable directory.") from error
 
 

@@ -36,7 +36,9 @@ def explained(job: Job) -> Iterator[None]:
         raise
     except Exception as error:
         text = str(error).strip().partition("\n")[0]
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
+        # NCCL's first line is much the same whatever went wrong.
+        cause = str(error).partition("Last error:")[2].strip().partition("\n")[0]
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text + cause):
             raise out_of_memory(job) from error
         if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _NETWORK.search(text)):
             if _TIMED_OUT.search(text):
@@ -45,7 +47,8 @@ def explained(job: Job) -> Iterator[None]:
                     f"A worker hung: the others timed out after {minutes:g} minutes "
                     "(train.hang_timeout_minutes)."
                 ) from error
-            raise Interruption("The workers lost their connection to each other.") from error
+            said = f" NCCL says: {cause.rstrip('.')}." if cause else ""
+            raise Interruption(f"The workers lost their connection to each other.{said}") from error
         if isinstance(error, torch.AcceleratorError) and "device-side assert" not in text:
             raise Interruption(f"A GPU failed: {text}") from error
         raise AiosError(

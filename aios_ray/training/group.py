@@ -70,7 +70,7 @@ def rendezvous(
 
     Left alone, the store listens everywhere, and gloo wherever the host's name happens to resolve.
     """
-    _keep_gloo_on(address)
+    _keep_on(address, "GLOO")
     timeout = timedelta(seconds=seconds)
     if rank > 0:
         return dist.TCPStore(*from_first((address, 0)), size, timeout=timeout)
@@ -83,16 +83,17 @@ def rendezvous(
 
 def local_rendezvous(folder: str, size: int, seconds: float) -> dist.Store:
     """The same for workers of one machine, which share the empty `folder`."""
-    _keep_gloo_on("127.0.0.1")
+    _keep_on("127.0.0.1", "GLOO", "NCCL")
     store = dist.FileStore(f"{folder}/store", size)
     store.set_timeout(timedelta(seconds=seconds))
     return store
 
 
-def _keep_gloo_on(address: str) -> None:
+def _keep_on(address: str, *backends: str) -> None:
     for name, addresses in psutil.net_if_addrs().items():
         if any(found.address == address for found in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            for backend in backends:
+                os.environ.setdefault(f"{backend}_SOCKET_IFNAME", name)
 
 
 def join(

@@ -1,5 +1,7 @@
+import errno
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -70,6 +72,26 @@ def test_only_what_may_pass_is_retried(job, error, retried):
     with pytest.raises(AiosError) as caught, explained(job()):
         raise error
     assert isinstance(caught.value, Interruption) == retried
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        ("Error while creating shared memory segment", "NCCL says: Error while creating shared memory"),
+        ("Cuda failure 2 'out of memory'", "ran out of memory"),
+    ],
+)
+def test_nccl_s_own_cause_is_kept(job, cause, message):
+    with pytest.raises(AiosError, match=message), explained(job()):
+        raise torch.distributed.DistBackendError(
+            f"NCCL error in: a.cpp:1\nncclSystemError\nLast error:\n{cause}"
+        )
+
+
+def test_a_full_disk_is_not_retried(job, tmp_path):
+    full = mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    with pytest.raises(Refused, match="Free some space"), explained(job()), full:
+        open_storage(tmp_path).put("checkpoint", b"weights")
 
 
 def test_a_job_that_fails_before_its_first_step_can_simply_be_corrected(crew, job):

@@ -8,8 +8,11 @@ import torch
 from aios_ray.errors import AiosError
 from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.history import read_history
+from aios_ray.runs.run import Run
+from aios_ray.storage import open_storage
 from aios_ray.training.attention import attend, row_arguments
 from aios_ray.training.meter import peak_flops
+from tests.support import aios_json
 from tests.training.crew import Crew, exhaust_memory, stop_after
 from tests.training.reference import assert_follows, curve, plain_loop
 
@@ -63,6 +66,15 @@ def test_bf16_keeps_close(gpus, job, family, settings):
     assert min(curve(trained.run, "peak_memory_bytes")) > 0
     if peak_flops(torch.cuda.get_device_name()):
         assert all(0 <= mfu < 1 for mfu in curve(trained.run, "mfu"))
+
+
+def test_the_command_finds_the_gpus(job):
+    made = job(workers=GPUS, precision="fp32")
+    settings = [f"name={made.name}", f"model.name_or_path={made.model.name_or_path}", "train.precision=fp32"]
+    result = aios_json("train", job.path, *settings, f"train.workers={GPUS}")
+    run = Run(open_storage(made.storage), made.name)
+    assert [(attempt.device, attempt.workers) for attempt in read_history(run).attempts] == [("GPU", GPUS)]
+    assert curve(run) == pytest.approx(plain_loop(made, result["dataset_key"], result["steps"])[0], rel=2e-4)
 
 
 def test_lora_learns(gpus, job):
