@@ -14,7 +14,8 @@ from aios_ray.job import ModelSettings
 from aios_ray.pretrained import fetch, matches
 from aios_ray.storage import is_uri, open_storage
 
-DESCRIPTIONS = ["config.json", "generation_config.json", "model.safetensors.index.json"]
+PROCESSORS = ["preprocessor_config.json", "processor_config.json"]
+DESCRIPTIONS = ["config.json", "generation_config.json", "model.safetensors.index.json", *PROCESSORS]
 SAFETENSORS = ["model*.safetensors"]
 PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 

@@ -15,6 +15,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from aios_ray import folders
+from aios_ray.runs.base_model import PROCESSORS
 from aios_ray.runs.card import model_card
 from aios_ray.runs.journal import read_metrics
 from aios_ray.storage import Storage
@@ -106,6 +107,9 @@ def _describe(subject: Subject, step: int, dtype: torch.dtype, staging: Path) ->
         for code in subject.folder.glob("*.py"):
             shutil.copyfile(code, staging / code.name)
     config = copy.deepcopy(subject.model.config)
+    for name in PROCESSORS:  # Servers refuse a model that can see images without them.
+        if config.sub_configs and (subject.folder / name).is_file():
+            shutil.copyfile(subject.folder / name, staging / name)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype

@@ -16,7 +16,7 @@ from aios_ray.runs.base_model import resolve
 from aios_ray.runs.journal import read_metrics
 from aios_ray.runs.pin import Pin
 from tests.cli.in_process import aios_json
-from tests.models import TEMPLATE, conversations, tokenizer
+from tests.models import TEMPLATE, conversations, tiny_model, tokenizer
 from tests.support import chat, write_jsonl
 from tests.training.crew import memory_to_load_and_export, set_constants, stop_after
 from tests.training.reference import assert_same_weights, curve, held_out_losses, load
@@ -50,6 +50,12 @@ def test_the_folder_is_a_whole_model(straight):
     card = (folder / "README.md").read_text()
     assert straight.dataset_key in card
     assert "train.learning_rate: 0.01" in card
+
+
+def test_a_model_that_sees_images_keeps_its_processor(crew, job, tmp_path):
+    (tiny_model(tmp_path, "gemma3") / "preprocessor_config.json").write_text("{}")
+    folder = folder_of(crew.train(job(f"model.name_or_path={tmp_path}", max_steps=1)))
+    assert (folder / "preprocessor_config.json").read_text() == "{}"
 
 
 def test_generation_stops_at_the_trained_end_marker(crew, job, tmp_path):
