@@ -11,6 +11,7 @@ from aios_ray.cache.places import parts_by_name
 from aios_ray.cache.selection import Choice, LengthRule
 from aios_ray.job import Job, Source
 from aios_ray.sources import Part, Piece, list_pieces, reader_options
+from aios_ray.sources.reader import warn_of_absent_columns
 from aios_ray.storage import Storage, open_storage
 from aios_ray.tasks import RunTasks, run_directly
 from aios_ray.tokenization.spec import TokenizerSpec, find_tokenizer
@@ -73,6 +74,11 @@ class Request:
     @cached_property
     def parts(self) -> dict[str, Part]:
         return parts_by_name(piece for source in self.sources for piece in source.pieces)
+
+    def warn_of_absent_columns(self) -> None:
+        """It reads some data, so it is not for a hit."""
+        for source in self.sources:
+            warn_of_absent_columns(source.settings, source.pieces[0])
 
     def stored_manifest(self) -> Manifest | None:
         """A damaged one counts as a miss."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,12 @@ from aios_ray.dataset_transformation._transforms import Transforms
 from aios_ray.errors import AiosError
 from aios_ray.job import DataSettings, Job, ModelSettings, TokenizerSettings
 from aios_ray.pipeline.prepare import prepare
-from aios_ray.sources import read_records
+from aios_ray.sources.reader import first_columns
 from aios_ray.storage import Storage
 from aios_ray.tokenization.tokenized import NO_ASSISTANT_TURN
 
 _LONGEST_ROW = 1 << 24
 _MAX_BAD_FRACTION = DataSettings.model_fields["max_bad_fraction"].default
-_PEEKED_RECORDS = 100
 
 
 @dataclass(frozen=True)
@@ -80,8 +78,7 @@ class Call:
     def _check_columns(self, request: Request) -> None:
         key = self.transforms.messages_key
         for source in request.sources:
-            records = islice(read_records(source.pieces[0]), _PEEKED_RECORDS)
-            columns = dict.fromkeys(name for record in records for name in record or ())
+            columns = first_columns(source.pieces[0])
             if columns and key not in columns:
                 raise WrongCall(
                     f"{source.settings.path} has no column {key!r}, only {str(list(columns))[1:-1]:.300}. "

@@ -16,6 +16,7 @@ from aios_ray.dataset_transformation._columns import (
 )
 from aios_ray.dataset_transformation._errors import NotSupported, WrongCall
 from aios_ray.job.data import TrainOn
+from aios_ray.job.source import NO_COLUMN
 
 
 class _Known(NamedTuple):
@@ -61,7 +62,7 @@ class Transforms(msgspec.Struct, frozen=True):
     def read_columns(self) -> dict[str, str]:
         """A column that open-instruct does not read must not reach the template, so it is mapped to none."""
         unread = ["system", "tools"] if self.has_prompt else ["system"]
-        return {"messages": self.messages_key, **dict.fromkeys(unread, "(none)")}
+        return {"messages": self.messages_key, **dict.fromkeys(unread, NO_COLUMN)}
 
     def applied(self, row: Row) -> Row:
         ids, trained, prompt = row

@@ -14,6 +14,8 @@ Column = Literal[
 ]  # fmt: skip
 
 AMOUNTS = ("fraction", "rows", "trained_tokens")
+NO_COLUMN = "(none)"
+"""In `columns`, for an optional part that is not to be read."""
 COLUMN_SYNONYMS = {
     "instruction": "prompt",
     "question": "prompt",

@@ -69,6 +69,7 @@ def _miss(job: Job, request: Request) -> dict[str, Any]:
     # It loads the tokenizing engines, which a hit does not need.
     from aios_ray.cache.forecast import forecast
 
+    request.warn_of_absent_columns()
     expected = vars(forecast(request, job.data.max_bad_fraction))
     result = {"key": request.key, "status": "miss", **expected}
     result["steps"] = _rough_steps(job, expected, job.data.max_seq_length)

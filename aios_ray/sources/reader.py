@@ -1,22 +1,27 @@
 """Reading the samples of a piece."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
-from aios_ray.job.source import COLUMN_SYNONYMS, Source
+from aios_ray import console
+from aios_ray.errors import AiosError
+from aios_ray.job.source import COLUMN_SYNONYMS, NO_COLUMN, Source
 from aios_ray.sources import formats, names
 from aios_ray.sources.blocks.origin import trace
 from aios_ray.sources.faults import Fault
 from aios_ray.sources.formats.records import Record
 from aios_ray.sources.pieces import Part, Piece
 from aios_ray.sources.samples import Bad, Sample
-from aios_ray.sources.shapes import UNKNOWN_SHAPE, Shapes
+from aios_ray.sources.shapes import OPTIONAL_PARTS, UNKNOWN_SHAPE, Shapes, listed
 
 READER = 1
 """Raise it with any change that can make the same bytes give other samples."""
 
 _UNKNOWN_RECORDS = 100
 """A piece that starts with this many records of no known shape needs `columns`; fewer are bad samples."""
+_PEEKED_RECORDS = 1000
 
 
 def reader_options(source: Source) -> dict[str, Any]:
@@ -77,3 +82,20 @@ def read_records(piece: Piece) -> Iterator[Record | None]:
             for _, item in formats.items(part, float):
                 if item is not None:
                     yield None if isinstance(item, Bad) else {"text": item} if isinstance(item, str) else item
+
+
+def first_columns(piece: Piece) -> tuple[str, ...]:
+    """Those of the piece's first records."""
+    records = islice(read_records(piece), _PEEKED_RECORDS)
+    return tuple(dict.fromkeys(name for record in records for name in record or ()))
+
+
+def warn_of_absent_columns(source: Source, first_piece: Piece) -> None:
+    """A record may lack an optional part, so a misspelt column would leave it out of all of them unseen."""
+    named = {name for part, name in source.columns.items() if part in OPTIONAL_PARTS} - {NO_COLUMN}
+    with suppress(AiosError):  # Reading for real reports it.
+        if named and (found := first_columns(first_piece)) and (absent := named.difference(found)):
+            console.warn(
+                f"`columns` names {listed(tuple(sorted(absent)))}, which the first records of {source.path} "
+                f"lack. They have {listed(found)}. Unless later records have it, correct the name."
+            )

@@ -26,6 +26,7 @@ _NAMES = {
 }
 """For each part of a sample, the columns that hold it, best first."""
 _SHAPES = (("messages",), ("prompt", "completion"), ("text",))
+OPTIONAL_PARTS = frozenset(_NAMES).difference(*_SHAPES)
 _SPEAKER_KEYS = {"role", "from", "speaker", "sender"}
 _MEDIA_COLUMN = re.compile(r"(image|audio|video)(s|_urls?|_paths?)?")
 
@@ -43,7 +44,7 @@ class Shapes:
         shape, layout, media = self._layout(present)
         try:
             if shape is None:
-                return Bad(UNKNOWN_SHAPE, f"its columns are {_listed(present)}")
+                return Bad(UNKNOWN_SHAPE, f"its columns are {listed(present)}")
             for column in media:
                 if record[column] not in ("", [], "[]"):
                     refuse_media(column, "the record has a value in the column")
@@ -67,9 +68,9 @@ class Shapes:
         for key, value in record.items():
             if self._holds_samples(value):
                 return f"the records are wrapped in an object, under {key[:40]!r}. {unwrapping(key)}"
-        found = f"The columns found are {_listed(tuple(record))}."
+        found = f"The columns found are {listed(tuple(record))}."
         if absent := [name for part, name in self._columns.items() if part in _NAMES and name not in record]:
-            return f"`columns` names {_listed(tuple(absent))}, which the records lack. {found} Correct it."
+            return f"`columns` names {listed(tuple(absent))}, which the records lack. {found} Correct it."
         texts = [key for key, value in record.items() if isinstance(value, str)]
         lists = [key for key, value in record.items() if isinstance(value, list)]
         first, second = (_in_yaml(name) for name in [*texts, "COLUMN", "COLUMN"][:2])
@@ -138,7 +139,7 @@ def _holds_messages(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(turn, dict) and turn.get("role") for turn in value)
 
 
-def _listed(names: tuple[str, ...]) -> str:
+def listed(names: tuple[str, ...]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "") or "none"
 
 
