@@ -8,6 +8,8 @@ class AiosError(Exception):
     """
 
     exit_status = 1
+    names_the_log = False
+    """Whether the cause may be in what libraries have printed."""
 
 
 class UsageError(AiosError):

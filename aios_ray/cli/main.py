@@ -74,6 +74,10 @@ def main() -> None:
 
 def _message(error: Exception) -> str:
     if isinstance(error, AiosError):
-        return str(error)
+        return (
+            f"{error}\nThe log is {common.log_file}."
+            if error.names_the_log and common.log_file
+            else str(error)
+        )
     more = f"The log is {common.log_file}." if common.log_file else "`aios --traceback ...` shows where."
     return f"{type(error).__name__}: {error}\n{more}"

@@ -8,7 +8,9 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from aios_ray.errors import AiosError
@@ -58,16 +60,25 @@ def serve() -> None:
     os.dup2(2, 1)
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls,), daemon=True).start()
+    failure = _outcome(import_training)
     while True:
-        try:
-            import_training()
-            answer = pickle.loads(calls.get())()
-        except Exception as error:
-            known = isinstance(error, AiosError)
-            answer = error if known else AiosError(f"A training worker cannot start: {error!r}.")
-            answer.add_note(f"In the worker:\n{traceback.format_exc()}")
-        pickle.dump(answer, answers)
+        call = calls.get()
+        pickle.dump(failure or _outcome(partial(_run, call)), answers)
         answers.flush()
+
+
+def _run(call: bytes) -> object:
+    return pickle.loads(call)()
+
+
+def _outcome(function: Callable[[], object]) -> object:
+    try:
+        return function()
+    except Exception as error:
+        known = isinstance(error, AiosError)
+        failure = error if known else AiosError(f"A training worker cannot start: {error!r}.")
+        failure.add_note(f"In the worker:\n{traceback.format_exc()}")
+        return failure
 
 
 def _listen(calls: queue.SimpleQueue[bytes]) -> None:

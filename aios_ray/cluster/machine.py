@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -45,9 +46,9 @@ class Machine:
             return 0, 0
         return self._ask([partial(child.find_gpus, self._train.device)])[0]
 
-    def workers(self, gpus: int) -> int:
+    def workers(self, gpus: int, at_least: int) -> int:
         wanted, room = self._train.workers, gpus or self._cpu_room
-        if room < (self._train.min_workers or wanted):
+        if room < at_least:
             has = console.count(gpus, "GPU") if gpus else f"no GPU in use, and the cores for {room}"
             raise AiosError(
                 f"This machine cannot run {console.count(wanted, 'worker')}: it has {has}. "
@@ -99,7 +100,15 @@ def _answer(process: subprocess.Popen[bytes], call: Callable[[], Any]) -> Any:
         process.stdin.flush()
         answer = pickle.load(process.stdout)
     except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-        raise Interruption("A worker died.") from None
+        raise Interruption(f"A worker died ({_cause_of_death(process.wait())}).") from None
     if isinstance(answer, AiosError):
         raise answer
     return answer
+
+
+def _cause_of_death(status: int) -> str:
+    if status >= 0:
+        return f"exit status {status}"
+    usual = {"Killed": ", as for lack of memory", "Aborted": ", as when NCCL fails or times out"}
+    name = signal.strsignal(-status) or f"signal {-status}"
+    return name.lower() + usual.get(name, "")

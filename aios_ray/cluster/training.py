@@ -103,7 +103,7 @@ def _cause(error: BaseException, assignment: Assignment) -> AiosError:
         reason = str(getattr(error, "controller_failure", error)).strip().partition("\n")[0].rstrip(".")
         return Interruption(f"The workers did not start: {reason}.")
     told = (failure for failure in failures if isinstance(failure, Interruption))
-    return next(told, Interruption("A worker died, or its node was lost."))
+    return next(told, Interruption("A worker died, as for lack of memory, or its node was lost."))
 
 
 def _worker(assignment: Assignment, demand: Demand) -> None:

@@ -8,16 +8,18 @@ from functools import partial
 from typing import NamedTuple
 
 from aios_ray import console
+from aios_ray.cache.dataset import Dataset
 from aios_ray.cache.shard import DamagedShard
 from aios_ray.cluster.machine import Machine
 from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError
-from aios_ray.job import Job
-from aios_ray.pipeline.prepare import prepare
+from aios_ray.job import Job, TrainSettings
+from aios_ray.pipeline.prepare import mend
 from aios_ray.pipeline.watch import Stopped, Watch
 from aios_ray.runs import checkpoints, memory
 from aios_ray.runs.assignment import Assignment, Interruption, Unreachable, may_pass
 from aios_ray.runs.base_model import Shape
+from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.storage import StorageError
 from aios_ray.storage.lease import Ticket
@@ -32,7 +34,7 @@ class Ready:
     ticket: Ticket
     steps: int
     shape: Shape
-    max_seq_length: int
+    dataset: Dataset
 
 
 class Placed(NamedTuple):
@@ -41,6 +43,10 @@ class Placed(NamedTuple):
     workers: int
     device: str
     launch: Callable[[Assignment], None]
+
+
+class GaveUp(AiosError):
+    names_the_log = True
 
 
 Launch = Callable[[Ready, Session], None]
@@ -57,11 +63,12 @@ def launcher(job: Job, session: Session) -> Iterator[Launch]:
 
 
 def _on_machine(machine: Machine, ready: Ready, session: Session) -> None:
-    def place(restarting: bool) -> Placed:
-        gpus, gpu_bytes = machine.gpus()
-        if gpus and not restarting:
-            check_fit(ready, gpu_bytes)
-        workers = machine.workers(gpus)
+    _, gpu_bytes = machine.gpus()
+    fewest = check_fit(ready, gpu_bytes) if gpu_bytes else 1
+
+    def place(resuming: bool) -> Placed:
+        gpus, _ = machine.gpus()
+        workers = machine.workers(gpus, _at_least(ready.job.train, fewest, resuming))
         launch = partial(machine.run_attempt, workers=workers, kind="cuda" if gpus else "cpu")
         return Placed(workers, "GPU" if gpus else "CPU", launch)
 
@@ -75,13 +82,11 @@ def _on_cluster(ready: Ready, session: Session) -> None:
 
     train, fewest = ready.job.train, 1
     if capacity.may_use_gpus(train):
-        gpu_bytes = check_fit(ready, capacity.gpu_bytes() or memory.H100_BYTES)
-        fewest = memory.fewest_workers(ready.shape, ready.job, ready.max_seq_length, gpu_bytes)
+        fewest = check_fit(ready, capacity.gpu_bytes() or memory.H100_BYTES)
     demand = capacity.demand_of(train)
 
-    def place(restarting: bool) -> Placed:
-        at_least = train.min_workers or (fewest if restarting else train.workers)
-        workers = capacity.wait_for_workers(demand, train, at_least, restarting)
+    def place(resuming: bool) -> Placed:
+        workers = capacity.wait_for_workers(demand, train, _at_least(train, fewest, resuming), resuming)
         from aios_ray.cluster.training import run_attempt  # Takes seconds, which a refusal is spared.
 
         launch = partial(run_attempt, demand=demand, workers=workers)
@@ -91,25 +96,29 @@ def _on_cluster(ready: Ready, session: Session) -> None:
 
 
 def check_fit(ready: Ready, found_bytes: int) -> int:
-    """That the model fits on a GPU. Returns the size that counted: the job's own word goes first."""
+    """That the model fits on a GPU. Returns the fewest workers that it fits on."""
     gpu_bytes = int((ready.job.train.gpu_memory_gb or 0) * 2**30) or found_bytes
-    memory.check_fit(ready.shape, ready.job, ready.max_seq_length, gpu_bytes)
-    return gpu_bytes
+    memory.check_fit(ready.shape, ready.job, ready.dataset.max_seq_length, gpu_bytes)
+    return memory.fewest_workers(ready.shape, ready.job, ready.dataset.max_seq_length, gpu_bytes)
+
+
+def _at_least(train: TrainSettings, fewest: int, resuming: bool) -> int:
+    return train.min_workers or (fewest if resuming else train.workers)
 
 
 def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Placed]) -> None:
-    """Restart after whatever a restart may cure. `place` is told whether it is a restart."""
+    """Restart after whatever a restart may cure. `place` is told whether the run has begun."""
     job, train = ready.job, ready.job.train
     restarting, repaired, in_vain = False, False, 0
     while True:
         saved = _newest_checkpoint(ready)
         try:
-            return attempt(ready, *place(restarting))
+            return attempt(ready, *place(restarting or saved > 0))
         except DamagedShard as damage:
             if repaired and _newest_checkpoint(ready) == saved:
                 raise
             repaired = True
-            repair(job, session, damage)
+            mend(job, ready.dataset.key, session, damage)
         except (Interruption, StorageError) as interruption:
             if isinstance(interruption, StorageError) and not may_pass(interruption):
                 raise
@@ -117,10 +126,9 @@ def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Place
                 raise
             in_vain = in_vain + 1 if _newest_checkpoint(ready) == saved else 1
             if in_vain > train.max_restarts:
-                raise AiosError(
+                raise GaveUp(
                     f"{interruption} Giving up after {console.count(train.max_restarts, 'restart')} "
-                    "(train.max_restarts). If the system kills the workers, they may lack memory. "
-                    "Run the same command again to resume."
+                    "(train.max_restarts). Run the same command again to resume."
                 ) from interruption
             console.warn(f"{interruption} Restarting from the last checkpoint.")
         restarting = True
@@ -128,6 +136,8 @@ def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Place
 
 def attempt(ready: Ready, workers: int, device: str, launch: Callable[[Assignment], None]) -> None:
     """One life of the workers. Returns only if the run is finished, and no signal has come."""
+    if device == "CPU" and ready.job.train.device == "auto":
+        _check_not_fallen_back(ready.run)
     console.note(
         f"Training {console.count(ready.steps, 'step')} on {console.count(workers, f'{device} worker')} "
         f"({ready.job.train.strategy})."
@@ -143,9 +153,13 @@ def attempt(ready: Ready, workers: int, device: str, launch: Callable[[Assignmen
         raise Interruption("A worker was told to leave, so the workers saved a checkpoint and stopped.")
 
 
-def repair(job: Job, session: Session, damage: DamagedShard) -> None:
-    console.warn(f"{damage} Rebuilding it now.")
-    prepare(job, session, repair=True)
+def _check_not_fallen_back(run: Run) -> None:
+    """After a fault of its driver a GPU is simply not found, and the run would crawl on in fp32."""
+    if any(earlier.device == "GPU" for earlier in read_history(run).attempts[-1:]):
+        raise AiosError(
+            f"The run {run.name} was training on GPUs, and now there are none. Run the same command "
+            "when they are back, or add train.device=cpu to go on without."
+        )
 
 
 def _newest_checkpoint(ready: Ready) -> int:

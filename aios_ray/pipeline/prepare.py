@@ -1,5 +1,6 @@
 """The first half of the main job: from raw sources to a dataset in the cache."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,9 +14,11 @@ from aios_ray.cache.manifest import DamagedManifest, Manifest, load_manifest, ma
 from aios_ray.cache.repair import beyond_repair
 from aios_ray.cache.repair import repair as repair_files
 from aios_ray.cache.request import Request, request_of
+from aios_ray.cache.shard import DamagedShard
 from aios_ray.cache.sharding import Tally
 from aios_ray.cache.statistics import Statistics, as_named_by, check_source, warnings_of
 from aios_ray.cluster.session import Session
+from aios_ray.errors import AiosError
 from aios_ray.job import Job
 from aios_ray.storage import Storage, open_storage
 
@@ -61,8 +64,17 @@ class Prepared:
 
 def prepare(job: Job, session: Session, repair: bool = False) -> Prepared:
     """Find the job's dataset, or build it. With `repair`, read every stored byte of it to find damage."""
+    return fulfil(job, requested(job, session), session, repair)
+
+
+def requested(job: Job, session: Session) -> Request | None:
+    """None where the job names a key in place of sources."""
+    return None if job.data.key else request_of(job, session.run_tasks)
+
+
+def fulfil(job: Job, request: Request | None, session: Session, repair: bool = False) -> Prepared:
+    """`prepare`, for a caller that has looked at the request first."""
     storage = open_storage(job.storage)
-    request = None if job.data.key else request_of(job, session.run_tasks)
     manifest = request.stored_manifest() if request else require_manifest(storage, job.data.key or "")
     tally = None
     if manifest:
@@ -80,6 +92,19 @@ def prepare(job: Job, session: Session, repair: bool = False) -> Prepared:
     if tally.engines["disagreed"]:
         console.warn("A fast engine differed from the reference, which therefore made those shards.")
     return Prepared(dataset, "built", tally.built, tally.reused, statistics, request)
+
+
+def mend(job: Job, key: str, session: Session, damage: DamagedShard) -> None:
+    """Repair the dataset `key`, although the job's sources may have changed since it was made."""
+    console.warn(f"{damage} Rebuilding it now.")
+    request = None
+    with suppress(AiosError):
+        request = requested(job, session)
+    if request and request.key == key:
+        fulfil(job, request, session, repair=True)
+    else:
+        storage = open_storage(job.storage)
+        made_whole(storage, require_manifest(storage, key), None, session, thorough=True)
 
 
 def made_whole(
@@ -115,6 +140,7 @@ def _build_once(request: Request, max_bad_fraction: float, session: Session) -> 
     """The tally is None if another process built the dataset while this one waited."""
     storage = request.storage
     console.note(f"Dataset {request.key} is not in the cache. {explain_miss(request)}")
+    request.warn_of_absent_columns()
     names = [name for source in request.sources for name in source.names]
     status = {"doing": "loading the tokenizer"}
     with claims.building(storage, request.key, request.tokenizer.digest, names, status) as witness:

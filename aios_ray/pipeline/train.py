@@ -11,12 +11,14 @@ from aios_ray import console
 from aios_ray.batching.plan import Layout, lay_out
 from aios_ray.batching.windows import Windows
 from aios_ray.cache.dataset import Dataset
+from aios_ray.cache.manifest import full_key
+from aios_ray.cache.request import Request
 from aios_ray.cache.shard import DamagedShard
 from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import Job
-from aios_ray.pipeline.attempts import Launch, Ready, launcher, repair
-from aios_ray.pipeline.prepare import Prepared, made_whole, prepare
+from aios_ray.pipeline.attempts import Launch, Ready, launcher
+from aios_ray.pipeline.prepare import Prepared, fulfil, made_whole, mend, prepare, requested
 from aios_ray.runs import base_model, upkeep
 from aios_ray.runs.base_model import Origin
 from aios_ray.runs.checkpoints import kept_steps
@@ -79,15 +81,17 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch | No
         raise UsageError("--restart would move the very model that this job starts from. Use another `name`.")
     at_rest = not restart and not run.storage.head(run.key(MOVING))
     if at_rest and (result := run.read(RESULT, Result)) and (pinned := run.read(PIN, Pin)):
-        dataset = _model_and_data(job, run, session, pinned)[1].dataset
+        _, request = _model_and_request(job, run, session, pinned)
         _check_model_is_there(run)
         if _report_is_stale(run):
-            _report(run, dataset)
+            _report(run, fulfil(job, request, session).dataset)
         return Trained(run, pinned.dataset_key, result.steps, None)
     with run.writing() as lease, nullcontext(launch) if launch else launcher(job, session) as start:
         upkeep.finish_move(run)
         pinned = None if restart else run.read(PIN, Pin)
-        model, prepared = _model_and_data(job, run, session, pinned)
+        model, request = _model_and_request(job, run, session, pinned)
+        prepared = fulfil(job, request, session)
+        console.note(prepared.summary())
         dataset, shape = prepared.dataset, base_model.shape_of(model)
         layout = run.read(LAYOUT, Layout) if pinned else None
         if layout is None:
@@ -98,7 +102,7 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch | No
             run.write(LAYOUT, layout)
         try:
             if not run.read(RESULT, Result):
-                start(Ready(job, run, lease.ticket, layout.steps, shape, dataset.max_seq_length), session)
+                start(Ready(job, run, lease.ticket, layout.steps, shape, dataset), session)
         except AiosError:
             if not pinned:
                 _forget_if_untrained(run, lease.ticket)
@@ -109,17 +113,18 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch | No
     return Trained(run, dataset.key, layout.steps, time.monotonic() - started)
 
 
-def _model_and_data(job: Job, run: Run, session: Session, pinned: Pin | None) -> tuple[Origin, Prepared]:
-    """Settings are compared first, so that a refused job tokenizes nothing."""
+def _model_and_request(
+    job: Job, run: Run, session: Session, pinned: Pin | None
+) -> tuple[Origin, Request | None]:
+    """Both are compared with the pin, so that a refused job tokenizes nothing."""
     assert job.model
     model = base_model.resolve(job.model, pinned.model if pinned else None)
     if pinned:
         check_settings(run, pinned, job, model)
-    prepared = prepare(job, session)
-    console.note(prepared.summary())
+    request = requested(job, session)
     if pinned:
-        check_dataset(run, pinned, job, prepared.dataset.key)
-    return model, prepared
+        check_dataset(run, pinned, job, request.key if request else full_key(run.storage, job.data.key or ""))
+    return model, request
 
 
 def _lay_out(job: Job, dataset: Dataset, session: Session) -> Layout:
@@ -132,7 +137,7 @@ def _lay_out(job: Job, dataset: Dataset, session: Session) -> Layout:
     try:
         return laid_out()
     except DamagedShard as damage:
-        repair(job, session, damage)
+        mend(job, dataset.key, session, damage)
         return laid_out()
 
 

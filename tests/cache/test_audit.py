@@ -121,3 +121,11 @@ def test_a_file_name_that_is_not_unicode(lab):
             status,
             True,
         )
+
+
+@pytest.mark.parametrize("part", ["system", "input", "history", "tools"])
+def test_a_misspelt_optional_column_is_warned_of(lab, capsys, part):
+    lab.write("a.jsonl", [{"prompt": "red", "completion": "blue", "rules": None}])
+    for column, warned in [("rlues", True), ("rules", False), ("(none)", False)]:
+        lab.prepare({"path": "a.jsonl", "columns": {part: column}})
+        assert (f"names '{column}', which the first records" in capsys.readouterr().err) == warned

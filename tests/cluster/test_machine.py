@@ -42,7 +42,7 @@ def test_a_run_survives_one_thing_after_another(isolated, tmp_path):
         (worker,) = workers_of(driver)
         worker.kill()
         job.wait_for_checkpoint(driver, 3)
-        assert "A worker died. Restarting from the last checkpoint" in job.said()
+        assert "A worker died (killed, as for lack of memory). Restarting from the last" in job.said()
         assert "Rebuilding it" in job.said()
 
         orphans = workers_of(driver)
@@ -55,6 +55,11 @@ def test_a_run_survives_one_thing_after_another(isolated, tmp_path):
         killed.kill()
         servers.wait_until(lambda: "loss" in job.said().partition("Restarting")[2], "the restart")
         assert not alive([other])
+
+        saved = job.saved()
+        workers_of(driver)[1].terminate()
+        servers.wait_until(lambda: "loss" in job.said().partition("told to leave")[2], "the next restart")
+        assert job.attempts()[-2].last_step == job.saved() > saved
 
         started = workers_of(driver)
         sockets = [found for worker in started for found in worker.net_connections()]
@@ -81,23 +86,24 @@ def test_sigterm_before_the_first_step_stops_at_once(tmp_path):
     assert "No step is saved" in job.said()
 
 
-def test_a_worker_that_cannot_start_is_not_retried(tmp_path):
+@pytest.mark.parametrize("library", ["torch", "peft"])
+def test_a_worker_that_cannot_start_is_not_retried(tmp_path, library):
     job = SlowJob(tmp_path, str(tmp_path / "storage"))
     (tmp_path / "broken").mkdir()
-    (tmp_path / "broken" / "peft.py").write_text("raise ImportError('peft is broken')")
+    (tmp_path / "broken" / f"{library}.py").write_text("raise ImportError('it is broken')")
     arguments = ["train", job.path, "model.lora.rank=2", "train.workers=1"]
     said = aios(*arguments, env={"PYTHONPATH": str(tmp_path / "broken")}, status=1).stderr
-    assert "peft is broken" in said and "Restarting" not in said
+    assert "it is broken" in said and "Restarting" not in said
 
 
 def test_more_workers_than_the_machine_has_room_for():
     many = TrainSettings(workers=4096, global_batch_sequences=4096)
     with pytest.raises(AiosError, match=r"cannot run 4,096 workers: it has 8 GPUs\. Lower train\.workers"):
-        Machine(many).workers(gpus=8)
+        Machine(many).workers(gpus=8, at_least=9)
     with pytest.raises(AiosError, match="no GPU in use, and the cores for"):
-        Machine(many).workers(gpus=0)
-    assert Machine(many.model_copy(update={"min_workers": 2})).workers(gpus=8) == 8
-    assert Machine(TrainSettings(workers=4)).workers(gpus=0) == 4
+        Machine(many).workers(gpus=0, at_least=4096)
+    assert Machine(many).workers(gpus=8, at_least=2) == 8
+    assert Machine(TrainSettings(workers=4)).workers(gpus=0, at_least=4) == 4
 
 
 def test_under_torchrun_sigterm_saves(isolated, tmp_path):

@@ -8,6 +8,8 @@ import pytest
 
 from aios_ray import open_dataset
 from aios_ray.cache.collect import collect
+from aios_ray.cache.manifest import require_manifest
+from aios_ray.cache.shard import DamagedShard
 from aios_ray.cluster.machine import Machine
 from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError, UsageError
@@ -15,6 +17,8 @@ from aios_ray.job import load_job
 from aios_ray.pipeline import train as main_job
 from aios_ray.pipeline.train import train
 from aios_ray.runs.assignment import Interruption, Unreachable
+from aios_ray.runs.history import read_history
+from aios_ray.runs.memory import H100_BYTES
 from aios_ray.runs.run import RESULT, Result, now
 from aios_ray.runs.upkeep import all_runs, overview, pinned_datasets
 from aios_ray.storage import Directory, StorageError, open_storage
@@ -91,13 +95,17 @@ def test_held_out_rows_must_fit_the_model_too(drive, tmp_path):
 def with_attempts(job_file):
     """Runs the driver's retry loop, with each of `attempts` in the place of one life of the workers."""
 
-    def run(*attempts):
+    def run(*attempts, overrides=()):
         coming = iter(attempts)
         with mock.patch.multiple(
-            Machine, _start=mock.Mock(), run_attempt=lambda _, given, **__: next(coming)(given.run)
+            Machine,
+            _start=mock.Mock(),
+            gpus=lambda _: (run.gpus, H100_BYTES if run.gpus else 0),
+            run_attempt=lambda _, given, **__: next(coming)(given.run),
         ):
-            return train(load_job(job_file, ["train.device=cpu"]), Session("direct"))
+            return train(load_job(job_file, overrides), Session("direct"))
 
+    run.gpus = 0
     return run
 
 
@@ -131,3 +139,36 @@ def test_restarts_that_get_nowhere_end(with_attempts):
     with pytest.raises(AiosError, match="Giving up after 3 restarts"):
         with_attempts(*[dying] * 5)
     assert dying.call_count == 4
+
+
+def test_a_run_goes_on_with_the_gpus_that_are_left_but_not_with_none(with_attempts):
+    def leaving(gpus):
+        def lose_some(run):
+            run.storage.put(run.key("metrics.jsonl"), b"")
+            with_attempts.gpus = gpus
+            raise Interruption("A GPU failed.")
+
+        return lose_some
+
+    with_attempts.gpus, eight = 8, ["train.workers=8"]
+    with pytest.raises(AiosError, match="was training on GPUs, and now there are none"):
+        with_attempts(leaving(7), leaving(0), finish, overrides=eight)
+    with_attempts.gpus = 6
+    with pytest.raises(AiosError, match="it has 6 GPUs"):
+        with_attempts(finish, overrides=eight)
+    with mock.patch("aios_ray.runs.checkpoints.kept_steps", return_value=[3]):
+        run = with_attempts(finish, overrides=eight).run
+    assert [attempt.workers for attempt in read_history(run).attempts] == [8, 7, 6]
+
+
+def test_a_repair_is_of_the_pinned_dataset_whatever_became_of_other_sources(with_attempts, tmp_path):
+    kept, gone = (write_jsonl(tmp_path / f"{n}.jsonl", conversations(20, seed=n)) for n in (1, 2))
+
+    def find_damage(run):
+        (key,) = pinned_datasets(run.storage)
+        run.storage.put(next(iter(require_manifest(run.storage, key).shards())), b"spoiled")
+        gone.unlink()
+        raise DamagedShard("A shard is damaged.")
+
+    trained = with_attempts(find_damage, finish, overrides=[f"data.sources=[{kept}, {gone}]"])
+    assert len(list(open_dataset(trained.dataset_key, trained.run.storage.uri))) == 40

@@ -36,6 +36,16 @@ def test_a_finished_run_returns_its_model_without_torch_or_ray(drive, job_file):
     assert not imported & {"torch", "ray", "transformers"}
 
 
+def test_neither_a_finished_run_nor_a_refused_one_tokenizes(drive, job_file):
+    storage = drive().run.storage
+    storage.delete([entry.key for folder in ("datasets", "shards") for entry in storage.entries(folder)])
+    assert drive().seconds is None
+    write_jsonl(job_file.parent / "data.jsonl", conversations(21))
+    with pytest.raises(UsageError, match="the contents of a source"):
+        drive()
+    assert not list(storage.entries("shards"))
+
+
 def test_a_finished_run_makes_up_for_a_missing_report(drive):
     run = drive().run
     run.storage.delete([run.key("report.html")])
