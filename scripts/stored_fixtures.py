@@ -1,4 +1,4 @@
-"""Makes tests/stored/NAME: blocks, a cache and two runs, as this release stores them.
+"""Makes tests/stored/NAME: blocks, a cache, a table and two runs, as this release stores them.
 
 Usage: scripts/isolate .venv/bin/python -m scripts.stored_fixtures NAME
 
@@ -18,7 +18,7 @@ from aios_ray.runs.assignment import Interruption
 from tests.cli.in_process import aios, aios_json, as_the_only_worker
 from tests.models import conversations, tiny_model
 from tests.support import write_jsonl
-from tests.test_stored import STORED, VERSIONS, curves, digests
+from tests.test_stored import STORED, VERSIONS, curves, digests, table
 from tests.training.crew import crash_at
 
 MADE_IN = Path("/tmp/aios-ray-stored")
@@ -68,11 +68,14 @@ def make() -> None:
         train("unfinished")
     for report in Path("storage/runs").glob("*/report.html"):  # It is written, and never read.
         report.unlink()
-    key = finished["dataset_key"]
+    key, rows = finished["dataset_key"], table("chat/raw/b.jsonl")
+    for folder in set(Path("tables").iterdir()) - {Path("tables/open_instruct")}:
+        shutil.rmtree(folder)
     expected = {
         "versions": VERSIONS,
         "key": key,
         "rows": {split: digests(aios_ray.open_dataset(key, "storage", split)) for split in ("train", "eval")},
+        "table": digests(rows),
         "curves": curves(finished["metrics"]),
     }
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")

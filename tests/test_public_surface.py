@@ -5,6 +5,8 @@ import json
 import re
 import typing
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import typer
@@ -13,6 +15,7 @@ import aios_ray
 from aios_ray import dataset_transformation
 from aios_ray.cache.dataset import Dataset
 from aios_ray.cli.main import app
+from aios_ray.cluster.submission import Status
 from aios_ray.job.file import dotted, settings_of
 from tests.cli.in_process import aios_json, as_the_only_worker
 from tests.models import conversations, tiny_model
@@ -98,7 +101,7 @@ def test_variables():
 
 
 def test_the_keys_of_results(isolated, tmp_path, monkeypatch):
-    """Of the commands that need no cluster, and of the objects in the lists that they print."""
+    """And of the objects in the lists that they print. A stand-in takes the place of a cluster."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("AIOS_STORAGE", str(tmp_path / "storage"))
     tiny_model(tmp_path / "tiny")
@@ -130,4 +133,19 @@ def test_the_keys_of_results(isolated, tmp_path, monkeypatch):
         run(command, "run")
     for command in ("cache show", "cache rm"):
         run(command, key)
+
+    submitted = mock.Mock(
+        orders=[SimpleNamespace(name="a", run="run", storage=None)], uploads=[], manifests=[]
+    )
+    status = Status("a", "running", "2026-01-01T00:00:00Z")
+    jobs = mock.Mock(**{"all.return_value": [status], "obstacles.return_value": []})
+    with (
+        mock.patch("aios_ray.pipeline.submit.to_kubernetes", return_value=submitted),
+        mock.patch.multiple("aios_ray.cli.jobs", _jobs=lambda *_: jobs, _named=lambda *_: status),
+    ):
+        run("submit", "job.yaml")
+        run("submit", "job.yaml", "--dry-run")
+        run("jobs ls")
+        for command in ("jobs status", "jobs cancel"):
+            run(command, "a")
     check("json", names)

@@ -9,11 +9,13 @@ import pytest
 import xxhash
 
 import aios_ray
+from aios_ray import dataset_transformation
 from aios_ray.batching.windows import PLAN_VERSION
 from aios_ray.cache.manifest import MANIFEST_FORMAT
 from aios_ray.cache.selection import SELECTION_VERSION
 from aios_ray.cache.shard import SHARD_FORMAT
 from aios_ray.cache.statistics import STATISTICS_FORMAT
+from aios_ray.dataset_transformation._store import TABLE_FORMAT
 from aios_ray.runs import run
 from aios_ray.sources.blocks import info
 from aios_ray.sources.reader import READER
@@ -30,6 +32,7 @@ VERSIONS = {
     "shard": SHARD_FORMAT,
     "manifest": MANIFEST_FORMAT,
     "statistics": STATISTICS_FORMAT,
+    "table": TABLE_FORMAT,
     "run and checkpoint": run.FORMAT,
     "reader": READER,
     "transform": TRANSFORM_VERSION,
@@ -45,6 +48,19 @@ def digests(dataset):
 def curves(metrics):
     steps = [json.loads(line) for line in Path(metrics).read_text().splitlines()]
     return {name: [step[name] for step in steps] for name in ("step", "trained_tokens", "loss", "grad_norm")}
+
+
+def table(source, **arguments):
+    """Through open-instruct's API."""
+    return dataset_transformation.get_cached_dataset_tulu(
+        [source, "1.0"],
+        ["train"],
+        dataset_transformation.TokenizerConfig("./base"),
+        ["sft_tulu_tokenize_and_truncate_v1"],
+        [{"max_seq_length": 32}],
+        dataset_local_cache_dir="tables",
+        **arguments,
+    ).to_list()
 
 
 def files(*folders):
@@ -91,6 +107,11 @@ def test_the_stored_blocks_and_tokenizer_give_the_same_rows_again(expected):
     prepared = aios_json("prepare", "job.yaml")
     assert prepared["status"] == "built"
     assert digests(aios_ray.open_dataset(prepared["key"])) == expected["rows"]["train"]
+
+
+def test_the_table_is_found_by_its_hash(expected):
+    (folder,) = Path("tables/open_instruct").iterdir()
+    assert digests(table("gone.jsonl", dataset_config_hash=folder.name)) == expected["table"]
 
 
 def test_the_runs_are_shown(expected):
