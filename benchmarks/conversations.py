@@ -14,7 +14,19 @@ import pyarrow as pa
 
 from benchmarks.cold import TOKENIZER, Preparing
 from benchmarks.inputs import CONVERSATIONS, write_conversations
-from benchmarks.measure import CORES, PEERS, ROOT, Measured, Target, alternate, conclude, measure, ratio, show
+from benchmarks.measure import (
+    CORES,
+    PEERS,
+    ROOT,
+    Measured,
+    Target,
+    alternate,
+    conclude,
+    measure,
+    ratio,
+    seconds_of,
+    show,
+)
 
 REPEATS = 3
 SMALL, LARGE = 100_000, 1_000_000
@@ -62,7 +74,7 @@ def small(folder: Path, source: Path) -> list[Target]:
     runs = alternate(sides, REPEATS)
     check_rows(ours, runs["TRL"][-1])
     show(runs)
-    cold, peer, hit, loading = ([run.seconds for run in own] for own in runs.values())
+    cold, peer, hit, loading = map(seconds_of, runs.values())
     return [
         ratio(f"prepare {SMALL:,} conversations, against TRL", peer, cold, least=6),
         ratio("a hit, against loading the tokenizer", loading, hit, least=3),
@@ -79,7 +91,7 @@ def large(folder: Path, source: Path) -> list[Target]:
     runs["aios on Ray Data"] += [ours.cold("ray") for _ in range(REPEATS - 1)]
     check_rows(ours, runs["TRL"][0])
     show(runs)
-    plain, on_ray, peer = ([run.seconds for run in own] for own in runs.values())
+    plain, on_ray, peer = map(seconds_of, runs.values())
     return [
         ratio(f"prepare {LARGE:,} on Ray Data, against TRL", peer, on_ray, least=15),
         ratio("the same on plain processes", peer, plain),

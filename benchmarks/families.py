@@ -5,7 +5,6 @@ Usage: python -m benchmarks.families
 The "-style" ones are put together here, as the published ones of that name are, on another vocabulary.
 """
 
-import json
 import os
 import time
 
@@ -15,7 +14,7 @@ from transformers import AutoTokenizer
 from aios_ray.sources.samples import Conversation
 from aios_ray.tasks import settle_worker
 from aios_ray.tokenization.engine import Engine
-from benchmarks.inputs import CONVERSATIONS
+from benchmarks.inputs import read_records
 from benchmarks.measure import Target, conclude
 from tests.support import BERT, GPT2, OLMO2, SMOLLM2, T5
 from tests.tokenization import made
@@ -38,7 +37,7 @@ def rate(engine: Engine, samples: list[Conversation]) -> tuple[float, list[bytes
 def main() -> None:
     settle_worker()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    samples = [Conversation(json.loads(line)["messages"]) for line in CONVERSATIONS.read_bytes().splitlines()]
+    samples = [Conversation(record["messages"]) for record in read_records()]
     corpus = [message["content"] for sample in samples for message in sample.messages]
     families = {
         "OLMo-2": lambda: as_transformers_runs(OLMO2),

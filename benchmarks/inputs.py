@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from collections.abc import Iterator
 from itertools import count, islice
 from pathlib import Path
@@ -10,9 +11,15 @@ DATA = Path(__file__).parents[2] / "shared/data"
 CONVERSATIONS = DATA / "conversations.jsonl"
 
 
+def read_records(path: Path = CONVERSATIONS) -> list[dict]:
+    if not path.exists():
+        sys.exit(f"There is no {path}. See docs/benchmarks.md; `conversations` and `texts` take a --source.")
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
 def write_conversations(path: Path, samples: int, source: Path = CONVERSATIONS) -> Path:
     """The conversations of `source` over and over, each message behind a number of its own."""
-    records = [json.loads(line)["messages"] for line in source.read_bytes().splitlines()]
+    records = [record["messages"] for record in read_records(source)]
     numbered = (
         [{**message, "content": f"[{turn}.{number}] {message['content']}"} for message in messages]
         for turn in count()
@@ -38,8 +45,7 @@ def write_texts(folder: Path, size: int, files: int, source: Path | None = None)
 
 def _shuffled_texts(source: Path | None) -> Iterator[str]:
     """Web pages and encyclopedia paragraphs, in another order in each pass."""
-    records = (source or DATA / "as-published/c4_demo.jsonl").read_bytes().splitlines()
-    texts = [json.loads(record)["text"] for record in records]
+    texts = [record["text"] for record in read_records(source or DATA / "as-published/c4_demo.jsonl")]
     if source is None:
         texts += filter(str.strip, (DATA / "as-published/wiki_demo.txt").read_text("utf-8").splitlines())
     shuffler, numbers = random.Random(0), count()

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.cold import Preparing
 from benchmarks.inputs import write_conversations
-from benchmarks.measure import Measured, Target, alternate, conclude, measure, ratio, show
+from benchmarks.measure import Measured, Target, alternate, conclude, measure, ratio, seconds_of, show
 from tests import servers
 
 SAMPLES, REPEATS, PIECES = 400_000, 3, 10_000
@@ -71,7 +71,7 @@ def main() -> None:
         ours = Preparing(folder, write_conversations(folder / "chat.jsonl", SAMPLES))
         runs = alternate({"one node": lambda: on_nodes(ours, 1), "two": lambda: on_nodes(ours, 2)}, REPEATS)
         show(runs)
-        one, two = ([run.seconds for run in side] for side in runs.values())
+        one, two = map(seconds_of, runs.values())
         conclude([ratio("two nodes against one", one, two), *driver_cost(folder)])
 
 

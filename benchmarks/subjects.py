@@ -1,6 +1,5 @@
 """The random-weight Llama models that the training benchmark trains, with their tokenizers and rows."""
 
-import json
 import random
 from itertools import islice
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from benchmarks.inputs import CONVERSATIONS
+from benchmarks.inputs import CONVERSATIONS, read_records
 from tests import models
 from tests.support import SMOLLM2, write_jsonl
 
@@ -50,7 +49,7 @@ SIZES = {
 def write_subject(folder: Path, size: Size) -> tuple[Path, Path]:
     """The model's folder, and a file of conversations: real ones where they are at hand."""
     if size.tokenizer or CONVERSATIONS.exists():
-        records = [json.loads(line) for line in CONVERSATIONS.read_bytes().splitlines()]
+        records = read_records()
     else:
         print(f"There is no {CONVERSATIONS}, so the rows are made up.")
         records = models.conversations(2 * size.rows, words=[" ".join([word] * 14) for word in models.WORDS])

@@ -12,7 +12,18 @@ import numpy as np
 
 from benchmarks.cold import Preparing, tokenizer_json
 from benchmarks.inputs import write_texts
-from benchmarks.measure import CORES, PEERS, ROOT, Measured, alternate, conclude, measure, ratio, show
+from benchmarks.measure import (
+    CORES,
+    PEERS,
+    ROOT,
+    Measured,
+    alternate,
+    conclude,
+    measure,
+    ratio,
+    seconds_of,
+    show,
+)
 
 REPEATS = 3
 EOS = "<|endoftext|>"
@@ -46,7 +57,7 @@ def main() -> None:
         runs = alternate({"aios": ours.cold, "datatrove": lambda: datatrove(texts, output)}, REPEATS)
         check_tokens(ours, output)
     show(runs)
-    own, peer = ([run.seconds for run in side] for side in runs.values())
+    own, peer = map(seconds_of, runs.values())
     conclude([ratio(f"prepare {options.megabytes:,} MB of text, against datatrove", peer, own, least=4)])
 
 
