@@ -62,7 +62,7 @@ def test_package_image_and_chart_have_one_version_of_ray(tmp_path):
     steps = DOCKERFILE.replace("\\\n", "")
     (listing,) = re.findall(r'python -c "([^"]*tomllib[^"]*)"', steps)
     listed = subprocess.check_output([sys.executable, "-c", listing, "wandb"], cwd=ROOT, text=True)
-    assert listed.splitlines() == [*project["dependencies"], "wandb"]
+    assert listed.splitlines() == [*project["dependencies"], *project["optional-dependencies"]["wandb"]]
     assert in_chart not in DOCKERFILE
 
 
