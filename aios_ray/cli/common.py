@@ -40,7 +40,7 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 NoAutoPreprocess = Annotated[
-    bool, typer.Option("--no-auto-preprocess", help="Read directories in place, without blocks.")
+    bool, typer.Option("--no-auto-preprocess", help="Make no blocks of directories, and move no file.")
 ]
 Restart = Annotated[bool, typer.Option("--restart", help="Set the old run aside, and start anew.")]
 StorageOption = Annotated[

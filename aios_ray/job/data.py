@@ -75,8 +75,8 @@ class DataSettings(Section):
     key: str | None = Field(None, pattern=r"^[0-9a-f]{4,32}$")
     """In place of `sources`: the key, or a unique start of it, of a dataset that is already in the cache."""
     auto_preprocess: bool = True
-    """Read a local directory through blocks. Making them moves its data files into `raw/`; `false`, or
-    `--no-auto-preprocess`, reads it in place."""
+    """Make blocks of a local directory, which moves its data files into `raw/`. With `false`, or
+    `--no-auto-preprocess`, it is read in place, unless it has current blocks."""
     max_seq_length: int = Field(4096, ge=2, le=1 << 24)
     """The most tokens in a row, and in a packed sequence."""
     overlong: Overlong = "auto"

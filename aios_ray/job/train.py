@@ -39,9 +39,9 @@ class TrainSettings(Section):
     """One per GPU; CPU processes where there is none."""
     min_workers: int | None = Field(None, ge=1)
     """The fewest workers to go on with when not all can be had. By default the first start needs all of
-    `workers`, and a restart takes as few as the model fits on."""
+    `workers`, and a restart or a resume takes as few as the model fits on."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
-    """`auto` uses GPUs if the cluster has any, or if its autoscaler can add some."""
+    """`auto` uses GPUs if this machine or the cluster has any, or if its autoscaler can add some."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """`ddp` keeps the whole model on every worker; `fsdp` divides it among them."""
 
@@ -87,7 +87,8 @@ class TrainSettings(Section):
     """CPUs for each worker. By default an equal share of this machine's; on a cluster, none beside a GPU, and
     otherwise one."""
     gpu_memory_gb: float | None = Field(None, gt=0)
-    """The memory of one GPU, to check that the model fits. By default that of the cluster's GPUs, or 80."""
+    """The memory of one GPU in GiB, to check that the model fits. By default that of the GPUs at hand, or an
+    H100's 80."""
 
     checkpoint_every_steps: int = Field(500, ge=1)
     """Steps between checkpoints. The last step always has one."""
