@@ -66,6 +66,8 @@ class Session:
             with postponed_signals(), self._offspring.marking():
                 if self.embedded:
                     ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+                    # The autoscaler has nothing to do here, and would hold up the end by a second.
+                    ray._private.worker.global_worker.node.kill_monitor(check_alive=False)
                 else:
                     ray.init(address=self._address, logging_level=logging.WARNING)
         except Exception as error:
