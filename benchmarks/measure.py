@@ -66,10 +66,14 @@ def measure(
 
 
 def _sample_memory(root: psutil.Process, ended: threading.Event, sizes: list[int]) -> None:
-    while not ended.wait(_SAMPLE_SECONDS):
+    """It takes at most a hundredth of a core, or it would slow a side of many processes most."""
+    pause = _SAMPLE_SECONDS
+    while not ended.wait(pause):
+        started = time.thread_time()
         with suppress(psutil.Error):
             family = [root, *root.children(recursive=True)]
             sizes.append(sum(process.memory_full_info().pss for process in family))
+        pause = max(_SAMPLE_SECONDS, 100 * (time.thread_time() - started))
 
 
 def alternate(sides: Mapping[str, Callable[[], T]], repeats: int) -> dict[str, list[T]]:
