@@ -36,9 +36,9 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/python scripts/settings_reference.py > docs/settings.md
 
-# About 80 minutes on two cores. BENCHMARKS narrows the run, as in `make bench BENCHMARKS="texts feed"`.
+# Over an hour on two cores. BENCHMARKS narrows the run, as in `make bench BENCHMARKS="texts feed"`.
 BENCHMARKS ?= conversations texts training feed first_step stages families scaling cache_scale blocks faults
-bench: .venv/.dev .venv/.models .tools/.installed .peers/.installed
+bench: .venv/.dev .venv/.models .venv/.weights .tools/.installed .peers/.installed
 	missed=; for name in $(BENCHMARKS); do \
 	  echo "== $$name"; scripts/isolate $(BIN)/python -m benchmarks.$$name || missed="$$missed $$name"; \
 	done; \
@@ -58,6 +58,10 @@ bench: .venv/.dev .venv/.models .tools/.installed .peers/.installed
 
 .venv/.models: .venv/.dev tests/download.py tests/support.py
 	$(BIN)/python -m tests.download
+	touch $@
+
+.venv/.weights: .venv/.dev
+	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors generation_config.json
 	touch $@
 
 .tools/.installed: Makefile scripts/install-programs
