@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.cold import Preparing
 from benchmarks.inputs import write_conversations
-from benchmarks.measure import Measured, Target, alternate, conclude, measure, ratio, seconds_of, show
+from benchmarks.measure import Target, alternate, conclude, measure, ratio
 from tests import servers
 
 SAMPLES, REPEATS, PIECES = 400_000, 3, 10_000
@@ -45,11 +45,16 @@ def pin(node: psutil.Process, core: int) -> None:
             os.sched_setaffinity(thread.id, {core})
 
 
-def on_nodes(ours: Preparing, nodes: int) -> Measured:
+def on_nodes(ours: Preparing, nodes: int) -> tuple[float, float]:
+    """The seconds of the whole command, and the shards a second once every node has written one."""
     with tempfile.TemporaryDirectory() as logs, servers.ray_cluster(Path(logs), nodes) as cluster:
         for node, core in zip(cluster.nodes, sorted(os.sched_getaffinity(0)), strict=False):
             pin(psutil.Process(node.pid), core)
-        return ours.cold("ray", cluster.env)
+        seconds = ours.cold("ray", cluster.env).seconds
+    written = sorted(path.stat().st_mtime for path in ours.storage.rglob("*.parquet"))[nodes - 1 :]
+    rate = (len(written) - 1) / (written[-1] - written[0])
+    print(f"  nodes {nodes}: {seconds:.1f} s; {rate:.2f} shards a second", flush=True)
+    return seconds, rate
 
 
 def driver_cost(folder: Path) -> list[Target]:
@@ -70,9 +75,14 @@ def main() -> None:
         folder = Path(name)
         ours = Preparing(folder, write_conversations(folder / "chat.jsonl", SAMPLES))
         runs = alternate({"one node": lambda: on_nodes(ours, 1), "two": lambda: on_nodes(ours, 2)}, REPEATS)
-        show(runs)
-        one, two = map(seconds_of, runs.values())
-        conclude([ratio("two nodes against one", one, two), *driver_cost(folder)])
+        (one, one_s_rate), (two, two_s_rate) = (zip(*side, strict=True) for side in runs.values())
+        conclude(
+            [
+                ratio("two nodes against one, the whole command", one, two),
+                ratio("two nodes against one, while they tokenize", two_s_rate, one_s_rate),
+                *driver_cost(folder),
+            ]
+        )
 
 
 if __name__ == "__main__":
