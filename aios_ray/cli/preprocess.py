@@ -9,7 +9,7 @@ from aios_ray.cli import common
 
 app = typer.Typer()
 _hrm_hf = typer.Typer(
-    help="preprocess-dataset, for scripts that call AI-OS's preprocessor.", no_args_is_help=True
+    help="AI-OS's name for preprocess-dataset.", no_args_is_help=True
 )
 app.add_typer(_hrm_hf, name="hrm-hf")
 
