@@ -66,6 +66,6 @@ def test_the_whole_job(ray_cluster, s3, tmp_path):
 
     shards = sorted(run.storage.entries("shards"))
     second = aios("train", job, env=ray_cluster.env)
-    assert "found in the cache" in second.stderr
+    assert "found in the cache" in aios("prepare", job, env=ray_cluster.env).stdout
     assert "was finished already" in second.stdout
     assert sorted(run.storage.entries("shards")) == shards
