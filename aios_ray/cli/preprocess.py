@@ -8,9 +8,7 @@ import typer
 from aios_ray.cli import common
 
 app = typer.Typer()
-_hrm_hf = typer.Typer(
-    help="AI-OS's name for preprocess-dataset.", no_args_is_help=True
-)
+_hrm_hf = typer.Typer(help="AI-OS's name for preprocess-dataset.", no_args_is_help=True)
 app.add_typer(_hrm_hf, name="hrm-hf")
 
 _REPORTED = (
