@@ -103,9 +103,7 @@ def _chosen(survey: Survey, source: Source) -> list[str]:
 
 
 def _remark(survey: Survey, keys: list[str], source: Source) -> None:
-    selection.report_skipped(survey.tree, survey.tree.keys, keys)
-    if not source.split:
-        selection.warn_of_test_files(survey.tree, keys)
+    selection.remark(survey.tree, survey.tree.keys, keys, source)
 
 
 def _snapshot(root: Path) -> Path:

@@ -144,9 +144,7 @@ def _folder(tree: Tree, source: Source, is_hugging_face: bool = False) -> list[F
             raise AiosError(f"{tree.uri} is incomplete: {damage}. Copy it again.")
         return _named(tree, block_keys(info), source.model_copy(update={"format": None}))
     keys = selection.select(tree, keys, source, is_hugging_face)
-    selection.report_skipped(tree, tree.keys, keys)
-    if not source.split:
-        selection.warn_of_test_files(tree, keys)
+    selection.remark(tree, tree.keys, keys, source)
     return tree.files(keys, source.format)
 
 
@@ -156,9 +154,7 @@ def _matched(tree: Tree, keys: list[str], source: Source) -> list[File]:
         data = selection.without_blocks_of_raw([key for key in keys if not names.is_companion(key)]) or keys
     else:
         data = selection.data_keys(keys)
-    selection.report_skipped(tree, keys, data)
-    if not source.split:
-        selection.warn_of_test_files(tree, data)
+    selection.remark(tree, keys, data, source)
     return _named(tree, data, source)
 
 

@@ -44,6 +44,13 @@ def without_blocks_of_raw(keys: Sequence[str]) -> list[str]:
     return [key for key in keys if names.blocks_folder(key) not in with_raw]
 
 
+def remark(tree: Tree, keys: Sequence[str], chosen: Sequence[str], source: Source) -> None:
+    """Say which of `keys` are left unread, and whether test files are among the `chosen`."""
+    report_skipped(tree, keys, chosen)
+    if not source.split:
+        _warn_of_test_files(tree, chosen)
+
+
 def report_skipped(tree: Tree, keys: Sequence[str], chosen: Collection[str]) -> None:
     taken = set(chosen)
     skipped = [key for key in keys if not (key in taken or names.is_companion(key) or names.format_of(key))]
@@ -90,7 +97,7 @@ def of_split(tree: Tree, keys: Sequence[str], split: str) -> list[str]:
     return chosen
 
 
-def warn_of_test_files(tree: Tree, keys: Sequence[str]) -> None:
+def _warn_of_test_files(tree: Tree, keys: Sequence[str]) -> None:
     splits = _named_splits(keys, None)
     if "train" in splits and len(splits) > 1:
         other = next(files[0] for split, files in splits.items() if split != "train")
