@@ -172,3 +172,11 @@ def test_a_repair_is_of_the_pinned_dataset_whatever_became_of_other_sources(with
 
     trained = with_attempts(find_damage, finish, overrides=[f"data.sources=[{kept}, {gone}]"])
     assert len(list(open_dataset(trained.dataset_key, trained.run.storage.uri))) == 40
+
+
+def test_min_workers_lets_the_first_start_shrink(with_attempts):
+    with_attempts.gpus = 6
+    with pytest.raises(AiosError, match="it has 6 GPUs"):
+        with_attempts(finish, overrides=["train.workers=8", "train.min_workers=7"])
+    run = with_attempts(finish, overrides=["train.workers=8", "train.min_workers=2"]).run
+    assert [attempt.workers for attempt in read_history(run).attempts] == [6]
