@@ -18,7 +18,7 @@ def is_launcher() -> bool:
 
 def train_here(job: Job, restart: bool) -> Trained | None:
     """Only the first worker gets the result."""
-    from aios_ray.training.group import under_torchrun
+    from aios_ray.training.elastic import under_torchrun
     from aios_ray.training.meter import gpu_bytes
     from aios_ray.training.worker import work
 

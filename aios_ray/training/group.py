@@ -2,8 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -15,8 +14,6 @@ import torch.distributed as dist
 from aios_ray.errors import AiosError
 
 T = TypeVar("T")
-
-_PATIENT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,8 @@ def device_for(kind: str, index: int) -> torch.device:
             "Install a CUDA build of torch and a driver for it, or set train.device=cpu."
         )
     torch.cuda.set_device(index)
+    # cuDNN's attention takes tenths of a second to plan for each new shape, and rows have every length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
 
 
@@ -70,7 +69,7 @@ def rendezvous(
 
     Left alone, the store listens everywhere, and gloo wherever the host's name happens to resolve.
     """
-    _keep_on(address, "GLOO")
+    keep_on(address, "GLOO")
     timeout = timedelta(seconds=seconds)
     if rank > 0:
         return dist.TCPStore(*from_first((address, 0)), size, timeout=timeout)
@@ -83,23 +82,21 @@ def rendezvous(
 
 def local_rendezvous(folder: str, size: int, seconds: float) -> dist.Store:
     """The same for workers of one machine, which share the empty `folder`."""
-    _keep_on("127.0.0.1", "GLOO", "NCCL")
+    keep_on("127.0.0.1", "GLOO", "NCCL")
     store = dist.FileStore(f"{folder}/store", size)
     store.set_timeout(timedelta(seconds=seconds))
     return store
 
 
-def _keep_on(address: str, *backends: str) -> None:
+def keep_on(address: str, *backends: str) -> None:
     for name, addresses in psutil.net_if_addrs().items():
         if any(found.address == address for found in addresses):
             for backend in backends:
                 os.environ.setdefault(f"{backend}_SOCKET_IFNAME", name)
 
 
-def join(
-    device: torch.device, seconds: float, store: dist.Store | None = None, rank: int = -1, size: int = -1
-) -> Group:
-    """Join through `store`, or as torchrun's variables say. A collective that takes over `seconds` fails."""
+def join(device: torch.device, seconds: float, store: dist.Store, rank: int, size: int) -> Group:
+    """A collective that takes over `seconds` fails."""
     timeout, on_gpu = timedelta(seconds=seconds), device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
@@ -109,21 +106,4 @@ def join(
         world_size=size,
         device_id=device if on_gpu else None,
     )
-    return Group(
-        dist.get_rank(), dist.get_world_size(), device, dist.new_group(backend="gloo", timeout=timeout)
-    )
-
-
-@contextmanager
-def under_torchrun(kind: str, seconds: float) -> Iterator[tuple[Group, Callable[[T], T]]]:
-    """The group, and a function that gives all the first worker's value, however long that one takes."""
-    group = join(device_for(kind, int(os.environ["LOCAL_RANK"])), seconds)
-    patient = dist.new_group(backend="gloo", timeout=_PATIENT)
-
-    def from_first(value: T) -> T:
-        values = [value]
-        dist.broadcast_object_list(values, src=0, group=patient, device=torch.device("cpu"))
-        return values[0]
-
-    yield group, from_first
-    dist.destroy_process_group()
+    return Group(rank, size, device, dist.new_group(backend="gloo", timeout=timeout))

@@ -73,6 +73,7 @@ def train_and_report(trainer: transformers.Trainer) -> None:
 
 
 def main(model_folder: str, rows: str, way: str, rows_a_pass: str, passes_a_step: str) -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for the shape of nearly every batch.
     grouped = way == "grouped"
     flash = not grouped and transformers.utils.is_flash_attn_2_available()
     model = transformers.AutoModelForCausalLM.from_pretrained(

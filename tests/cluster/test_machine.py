@@ -13,6 +13,7 @@ from aios_ray.cluster.machine import Machine
 from aios_ray.errors import AiosError
 from aios_ray.job import TrainSettings
 from tests import servers
+from tests.cluster.cable import assert_plays
 from tests.cluster.training_jobs import STEPS, SlowJob, without_ray
 from tests.support import aios
 from tests.training.reference import curve
@@ -104,6 +105,10 @@ def test_more_workers_than_the_machine_has_room_for():
         Machine(many).workers(gpus=0, at_least=4096)
     assert Machine(many).workers(gpus=8, at_least=2) == 8
     assert Machine(TrainSettings(workers=4)).workers(gpus=0, at_least=4) == 4
+
+
+def test_torchrun_restarts_workers_on_two_nodes(isolated, tmp_path):
+    assert_plays("two_torchruns", tmp_path)
 
 
 def test_under_torchrun_sigterm_saves(isolated, tmp_path):

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from tests import servers
+from tests.cluster.cable import assert_plays
 from tests.cluster.training_jobs import SlowJob
-from tests.support import aios, need
+from tests.support import aios
 from tests.training.reference import curve
 
 PREEMPT_A_NODE = """
@@ -87,8 +88,4 @@ def test_a_run_survives_one_thing_after_another(ray_cluster, s3, tmp_path):
 
 @pytest.mark.timeout(900)
 def test_two_real_nodes_lose_one(isolated, tmp_path):
-    own = ["unshare", "--net", "--mount"]
-    need(subprocess.run([*own, "true"]).returncode == 0, "this test must make network namespaces")
-    command = [*own, sys.executable, "-m", "tests.cluster.two_namespaces", tmp_path]
-    with servers.running(command, tmp_path / "scene.log", servers.LEAN_RAY) as scene:
-        assert scene.wait() == 0, (tmp_path / "scene.log").read_text()
+    assert_plays("two_namespaces", tmp_path)

@@ -5,7 +5,6 @@ This runs in a new network namespace, which becomes the near node: the head, a w
 
 import os
 import secrets
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -13,31 +12,9 @@ from pathlib import Path
 
 from aios_ray.storage import open_storage
 from tests import servers
+from tests.cluster.cable import FAR, NEAR, far_machine, run
 from tests.cluster.training_jobs import SlowJob
 from tests.training.reference import curve
-
-NEAR, FAR = "10.203.0.1", "10.203.0.2"
-
-
-def run(*command):
-    subprocess.run(list(map(str, command)), check=True)
-
-
-def far_machine(stack, folder, *hidden):
-    """The command that enters it. Empty disks cover the `hidden` folders."""
-    holder = stack.enter_context(
-        servers.running(["unshare", "--net", "--mount", "sleep", "3600"], folder / "far")
-    )
-    servers.wait_until(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n", "the namespace")
-    enter = ["nsenter", f"--target={holder.pid}", "--net", "--mount"]
-    run("ip", "link", "add", "near", "type", "veth", "peer", "name", "far", "netns", holder.pid)
-    for prefix, link, address in [([], "near", NEAR), (enter, "far", FAR)]:
-        run(*prefix, "ip", "address", "add", f"{address}/24", "dev", link)
-        run(*prefix, "ip", "link", "set", link, "up")
-        run(*prefix, "ip", "link", "set", "lo", "up")
-    for path in hidden:
-        run(*enter, "mount", "-t", "tmpfs", "disk", path)
-    return enter
 
 
 def ray_node(stack, log, enter, address, *arguments):
