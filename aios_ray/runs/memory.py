@@ -37,7 +37,7 @@ def estimate(shape: Shape, job: Job, max_seq_length: int, workers: int) -> Memor
     )
     # A trained weight has its fp32 value, its gradient and two moments.
     state = 16 * trained + (computed * shape.parameters if lora else 0)
-    layer = computed * (12 * shape.hidden + 3 * shape.mlp_width)
+    layer = layer_bytes(shape, computed, fp32_weights=train.strategy == "ddp" and not lora)
     kept = shape.layers * 4 * shape.hidden + layer if train.activation_checkpointing else shape.layers * layer
     tokens = train.micro_batch_sequences * max_seq_length
     working = tokens * kept + 12 * min(tokens * shape.vocabulary, LOGITS_PER_CHUNK)
@@ -45,9 +45,21 @@ def estimate(shape: Shape, job: Job, max_seq_length: int, workers: int) -> Memor
         state //= workers
         gathered = 2 * shape.vocabulary * shape.hidden + 2 * shape.parameters // max(shape.layers, 1)
         working += (computed if lora else 2 * computed + 4) * gathered
-    elif train.precision != "fp32":
+        return MemoryEstimate(shape.parameters, state, working)
+    if train.precision != "fp32":
         working += 2 * trained  # Autocast's copies of the weights.
+    if not lora:
+        working += 10 * shape.vocabulary * shape.hidden  # The output layer's gradient, summed over chunks.
+    if workers > 1:
+        working = max(working, 4 * trained)  # Before its second pass, DDP moves the gradients to new buckets.
     return MemoryEstimate(shape.parameters, state, working)
+
+
+def layer_bytes(shape: Shape, computed: int, fp32_weights: bool) -> int:
+    """What one layer keeps of one token for the backward pass, at `computed` bytes a number."""
+    # Over fp32 weights the states between layers are fp32 too, and autocast copies them for each projection.
+    copies = 10 * shape.hidden if fp32_weights and computed == 2 else 0
+    return computed * (12 * shape.hidden + 4 * shape.mlp_width) + copies
 
 
 def check_fit(shape: Shape, job: Job, max_seq_length: int, gpu_bytes: int) -> None:

@@ -26,6 +26,7 @@ _ADAPTER = "default"
 def add_adapters(model: PreTrainedModel, lora: LoraSettings, tags: Iterable[int]) -> "PeftModel":
     """Freeze `model` and put adapters into it. The embedding rows of `tags` are trained too."""
     from peft import LoraConfig, get_peft_model
+    from peft.tuners.lora import LoraLayer
 
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -46,7 +47,11 @@ def add_adapters(model: PreTrainedModel, lora: LoraSettings, tags: Iterable[int]
         fan_in_fan_out=isinstance(linear[targets[0]], Conv1D),
         trainable_token_indices={names[table]: sorted(tags) for table in tables} if tags else None,
     )
-    return get_peft_model(model, config)
+    adapted = get_peft_model(model, config)
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            module.cast_input_dtype_enabled = False  # Autocast would cast it back, and keep that copy.
+    return adapted
 
 
 def merged(owner: Any, name: str, read: ReadTensor) -> torch.Tensor:

@@ -62,3 +62,13 @@ def test_70b_needs_checkpointed_activations_and_cannot_shrink_far(job_file, tmp_
 def test_the_estimate_for_a_job(job_file):
     estimate = memory_per_gpu(load_job(job_file), 128)
     assert estimate.state_bytes == 16 * estimate.parameters < estimate.total_bytes
+
+
+def test_ddp_needs_room_to_move_its_gradients(job_file, tmp_path, capsys):
+    model = shape(tmp_path, {**EIGHT, "num_hidden_layers": 15, "vocab_size": 128})
+    job = load_job(job_file, ["train.workers=2", "train.activation_checkpointing=true"])
+    # 16 bytes a parameter, and for a moment a second copy of the gradients.
+    check_fit(model, job, 128, 19 * model.parameters)
+    assert "estimated to take" in capsys.readouterr().err
+    check_fit(model, load_job(job_file, ["train.activation_checkpointing=true"]), 128, 19 * model.parameters)
+    assert capsys.readouterr().err == ""
