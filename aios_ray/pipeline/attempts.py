@@ -1,10 +1,12 @@
 """Starting workers until the run is finished: on a Ray cluster, or on this machine."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from aios_ray import console
@@ -23,6 +25,8 @@ from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.storage import StorageError
 from aios_ray.storage.lease import Ticket
+
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 @dataclass(frozen=True)
@@ -159,6 +163,11 @@ def _check_not_fallen_back(run: Run) -> None:
         raise AiosError(
             f"The run {run.name} was training on GPUs, and now there are none. Run the same command "
             "when they are back, or add train.device=cpu to go on without."
+        )
+    if NVIDIA_DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        console.warn(
+            "this machine has NVIDIA's driver, but no GPU can be used. Check that torch is a CUDA build, and "
+            "that `nvidia-smi` shows its CUDA version or a later one. To use CPUs, set train.device=cpu."
         )
 
 

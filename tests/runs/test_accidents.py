@@ -161,6 +161,24 @@ def test_a_run_goes_on_with_the_gpus_that_are_left_but_not_with_none(with_attemp
     assert [attempt.workers for attempt in read_history(run).attempts] == [8, 7, 6]
 
 
+@pytest.mark.parametrize(
+    ("has_driver", "visible", "device", "warned"),
+    [
+        (True, "0", "auto", True),
+        (False, "0", "auto", False),
+        (True, "", "auto", False),
+        (True, "0", "cpu", False),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_remarked_on(
+    with_attempts, tmp_path, monkeypatch, capsys, has_driver, visible, device, warned
+):
+    monkeypatch.setattr("aios_ray.pipeline.attempts.NVIDIA_DRIVER", tmp_path / ("" if has_driver else "none"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with_attempts(finish, overrides=[f"train.device={device}"])
+    assert ("no GPU can be used" in capsys.readouterr().err) == warned
+
+
 def test_a_repair_is_of_the_pinned_dataset_whatever_became_of_other_sources(with_attempts, tmp_path):
     kept, gone = (write_jsonl(tmp_path / f"{n}.jsonl", conversations(20, seed=n)) for n in (1, 2))
 
