@@ -78,7 +78,7 @@ def run_attempt(assignment: Assignment, demand: Demand, workers: int) -> None:
         ended: Future[object] = Future()
         threading.Thread(target=_fit, args=(trainer, ended), name="fit", daemon=True).start()
         if error := ended.exception():
-            raise _cause(error, assignment) from error
+            raise _cause(error, assignment, demand.gpu) from error
 
 
 def _fit(trainer: DataParallelTrainer, ended: Future[object]) -> None:
@@ -88,7 +88,7 @@ def _fit(trainer: DataParallelTrainer, ended: Future[object]) -> None:
         ended.set_exception(error)
 
 
-def _cause(error: BaseException, assignment: Assignment) -> AiosError:
+def _cause(error: BaseException, assignment: Assignment, on_gpus: bool) -> AiosError:
     """When one worker fails, the others follow. The failure that no restart cures is the cause."""
     failures = getattr(error, "worker_failures", {}).values()
     for failure in failures:
@@ -103,7 +103,8 @@ def _cause(error: BaseException, assignment: Assignment) -> AiosError:
         reason = str(getattr(error, "controller_failure", error)).strip().partition("\n")[0].rstrip(".")
         return Interruption(f"The workers did not start: {reason}.")
     told = (failure for failure in failures if isinstance(failure, Interruption))
-    return next(told, Interruption("A worker died, as for lack of memory, or its node was lost."))
+    timed_out = " or when NCCL times out (train.hang_timeout_minutes)" if on_gpus else ""
+    return next(told, Interruption(f"A worker died, as for lack of memory{timed_out}, or its node was lost."))
 
 
 def _worker(assignment: Assignment, demand: Demand) -> None:

@@ -37,7 +37,9 @@ def export(subject: Subject, read: lora.ReadTensor, step: int, dtype: str, targe
     layers = _layers(subject, read, DTYPES[dtype])
     if target is None:
         for _ in layers:
-            pass
+            if subject.model.device.type == "cuda":
+                # NCCL times a collective from when it is queued, so none may queue behind the uploads.
+                torch.cuda.synchronize()
         return
     with tempfile.TemporaryDirectory(dir=folders.scratch("exports")) as name:
         staging = Path(name)

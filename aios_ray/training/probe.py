@@ -56,7 +56,7 @@ def probe(scorer: Scorer, group: Group, longest_row: int) -> Findings:
 
     scorer.packs = True
     stock = config._attn_implementation
-    by_row = _use_attention_by_row(scorer, packed, longest_row)
+    by_row = not group.any(not _use_attention_by_row(scorer, packed, longest_row))
     if not (by_row and _isolates(scorer, group, packed, reference)):
         if config._attn_implementation != stock:
             model.set_attn_implementation(stock)
