@@ -23,6 +23,11 @@ gc.set_threshold(RARE_COLLECTION)  # It takes a third off importing torch and tr
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # The other tests count on CPU workers, and on their exact sums.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory):
     """Keeps the tests away from the user's storage, credentials and cluster."""

@@ -18,7 +18,7 @@ from tests.training.reference import assert_follows, curve, plain_loop
 
 GPUS = min(torch.cuda.device_count(), 2)
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="there is no CUDA device")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="it needs a GPU, and `-m gpu`")]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,8 @@ def test_fp32_follows_a_plain_loop_through_a_resume(gpus, job, strategy):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"strategy": "fsdp"}, {"compile": True, "activation_checkpointing": True}]
+    "settings",
+    [{}, {"strategy": "fsdp"}, {"compile": True}, {"compile": True, "activation_checkpointing": True}],
 )
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
 def test_bf16_keeps_close(gpus, job, family, settings):
@@ -77,8 +78,9 @@ def test_the_command_finds_the_gpus(job):
     assert curve(run) == pytest.approx(plain_loop(made, result["dataset_key"], result["steps"])[0], rel=2e-4)
 
 
-def test_lora_learns(gpus, job):
-    result = gpus.train(job("model.lora.rank=4", workers=GPUS, strategy="fsdp")).as_json()
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_lora_learns(gpus, job, strategy):
+    result = gpus.train(job("model.lora.rank=4", workers=GPUS, strategy=strategy)).as_json()
     assert result["eval_loss"] < result["initial_eval_loss"]
 
 
