@@ -6,7 +6,8 @@ turns exactly, however the template rewrites what it is given, and the turns are
 
 import json
 from functools import lru_cache
-from typing import NamedTuple
+
+import msgspec
 
 from aios_ray.sources.samples import Conversation, Message
 from aios_ray.tokenization.layout import Hole, Layout, lay_out
@@ -18,7 +19,7 @@ CACHED_SHAPES = 512
 CACHED_TURNS = 64
 
 
-class Turn(NamedTuple):
+class Turn(msgspec.Struct, frozen=True, gc=False):
     """A stretch of the text, in characters. A message has two where a tool's result stands inside it."""
 
     message: int
@@ -30,7 +31,7 @@ class Turn(NamedTuple):
     """Where the generation prompt would end, or 0 if the turn does not begin as that prompt does."""
 
 
-class Located(NamedTuple):
+class Located(msgspec.Struct, frozen=True, gc=False):
     text: str
     turns: list[Turn]
     leaves_out: bool

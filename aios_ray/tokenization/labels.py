@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from aios_ray.job.data import TrainOn
 from aios_ray.sources.samples import Bad, Conversation, Message, Sample
@@ -19,7 +20,7 @@ from aios_ray.tokenization.tokenized import (
 from aios_ray.tokenization.turns import TurnFinder
 
 
-class Labelled(NamedTuple):
+class Labelled(msgspec.Struct, frozen=True, gc=False):
     text: str
     cuts: list[int]
     """Three for each trained stretch: its start, its end, and the end of the generation prompt, or 0."""
@@ -55,12 +56,15 @@ class Labeller:
                 "Set tokenizer.chat_template to a .jinja file or a name such as tulu."
             )
         messages = conversation.messages
-        flags = 0
-        for message in messages:
+        flags, answers, trained = 0, [], set()
+        for number, message in enumerate(messages):
             if self._special.search(message["content"]):
                 flags = Flag.SPECIAL_TOKEN.value
-        answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        if self._train_on == "all" and not any("weight" in messages[n] for n in answers):
+            if message["role"] == "assistant":
+                answers.append(number)
+                if "weight" not in message:
+                    trained.add(number)
+        if self._train_on == "all" and len(trained) == len(answers):
             text = self.finder.template.render(conversation)
             return Labelled(text, [0, len(text), 0], flags) if text else Bad(NOTHING_TO_TRAIN)
         if not answers:
@@ -71,20 +75,22 @@ class Labeller:
         if located is None or not located.turns:
             return Bad(TURNS_NOT_FOUND, "the template's text does not show where the answers are")
         if self._train_on == "last_assistant":
-            answers = answers[-1:]
-        trained = {n for n in answers if "weight" not in messages[n]}
+            trained &= {answers[-1]}
         cuts = self._cuts(located, trained)
         if not cuts:
             return Bad(NOTHING_TO_TRAIN, "its answers are empty or have weight 0")
         return Labelled(located.text, cuts, flags | _findings(located, messages, trained))
 
     def _cuts(self, located: Located, trained: set[int]) -> list[int]:
-        stretches = [(t.start, t.end, t.prompt_end) for t in located.turns if t.message in trained]
         if self._train_on == "all":
             skipped = [turn for turn in located.turns if turn.message not in trained]
             starts, ends = [0, *(t.end for t in skipped)], [*(t.start for t in skipped), len(located.text)]
-            stretches = [(start, end, 0) for start, end in zip(starts, ends, strict=True)]
-        return [cut for stretch in stretches if stretch[0] < stretch[1] for cut in stretch]
+            return [cut for a, b in zip(starts, ends, strict=True) if a < b for cut in (a, b, 0)]
+        cuts: list[int] = []
+        for turn in located.turns:
+            if turn.message in trained and turn.start < turn.end:
+                cuts += turn.start, turn.end, turn.prompt_end
+        return cuts
 
 
 def _findings(located: Located, messages: list[Message], trained: set[int]) -> int:
@@ -92,15 +98,15 @@ def _findings(located: Located, messages: list[Message], trained: set[int]) -> i
     for turn in located.turns:
         if not turn.closed and turn.message in trained:
             flags |= Flag.NO_END_MARKER.value
-    if located.rewritten:
-        kept = {
-            t.message
-            for t in located.turns
-            if _reasoning(messages[t.message]) in located.text[t.start : t.end]
-        }
-        if any(_reasoning(messages[n]) for n in trained - kept):
-            flags |= Flag.REASONING_STRIPPED.value
+    if located.rewritten and _strips_reasoning(located, messages, trained):
+        flags |= Flag.REASONING_STRIPPED.value
     return flags
+
+
+def _strips_reasoning(located: Located, messages: list[Message], trained: set[int]) -> bool:
+    text = located.text
+    kept = {t.message for t in located.turns if _reasoning(messages[t.message]) in text[t.start : t.end]}
+    return any(_reasoning(messages[n]) for n in trained - kept)
 
 
 def _reasoning(message: Message) -> str:

@@ -43,4 +43,4 @@ class TurnFinder:
             located = self._gaps(False).locate(conversation, self.template.render(conversation))
         except Refusal:
             return None
-        return located and Outline(located, phrases)
+        return Outline(located, phrases) if located else None
