@@ -65,9 +65,7 @@ class Session:
         try:
             with postponed_signals(), self._offspring.marking():
                 if self.embedded:
-                    ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
-                    # The autoscaler has nothing to do here, and would hold up the end by a second.
-                    ray._private.worker.global_worker.node.kill_monitor(check_alive=False)
+                    _start_embedded()
                 else:
                     ray.init(address=self._address, logging_level=logging.WARNING)
         except Exception as error:
@@ -103,6 +101,26 @@ class Session:
         if not self.embedded:
             return seconds > _DIRECT_SECONDS
         return processes > 1 and seconds / processes > (_DIRECT_SECONDS if self._connected else _LONG_SECONDS)
+
+
+def _start_embedded() -> None:
+    """Without the autoscaler, the log relay, or the server that asks cloud metadata addresses where it is.
+
+    Tasks need none of them, and `ray.init` has no setting that leaves them out.
+    """
+    from unittest import mock
+
+    import ray
+    from ray._private.node import Node
+
+    left_out = dict.fromkeys(("start_monitor", "start_log_monitor", "start_api_server"), mock.DEFAULT)
+    with mock.patch.multiple(Node, **left_out):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            _system_config={"enable_metrics_collection": False},
+        )
 
 
 def _cores() -> int:

@@ -41,7 +41,7 @@ def start(lab, mark, *prefix):
     )
 
 
-def test_embedded_ray_listens_on_loopback_only_and_leaves_nothing(isolated, lab):
+def test_embedded_ray_keeps_to_loopback_and_leaves_nothing(isolated, lab):
     # In a network of its own, with a second address that leads nowhere, so that a wider listener would show.
     setup = (
         f'PATH=$PATH:/usr/sbin; ip link set lo up && ip address add {SECOND_ADDRESS}/32 dev lo && exec "$@"'
@@ -51,7 +51,7 @@ def test_embedded_ray_listens_on_loopback_only_and_leaves_nothing(isolated, lab)
         sys.platform == "linux" and not subprocess.run([*prefix, "true"]).returncode, "no network namespaces"
     )
     lab.write_files()
-    mark, listening = uuid.uuid4().hex, set()
+    mark, listening, calls_out = uuid.uuid4().hex, set(), set()
     job = start(lab, mark, *prefix)
 
     def has_ended():
@@ -60,6 +60,8 @@ def test_embedded_ray_listens_on_loopback_only_and_leaves_nothing(isolated, lab)
                 for table in Path(f"/proc/{job.pid}/net").glob("tcp*"):
                     sockets = [line.split() for line in table.read_text().splitlines()]
                     listening.update(fields[1].partition(":")[0] for fields in sockets if fields[3] == "0A")
+                names, counts = map(str.split, Path(f"/proc/{job.pid}/net/snmp").read_text().splitlines()[:2])
+                calls_out.add(counts[names.index("OutNoRoutes")])
         return job.poll() is not None
 
     wait_until(has_ended, "the job", seconds=400)
@@ -71,6 +73,7 @@ def test_embedded_ray_listens_on_loopback_only_and_leaves_nothing(isolated, lab)
         "Tokenizing:",
     }
     assert listening
+    assert calls_out == {"0"}
     assert all(address.endswith("0100007F") for address in listening), listening
     assert marked(mark) == []
     assert lab.rows() == Lab(lab.folder, str(lab.folder / "direct")).rows()
