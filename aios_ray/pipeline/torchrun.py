@@ -29,9 +29,8 @@ def train_here(job: Job, restart: bool) -> Trained | None:
             f"train.global_batch_sequences is {job.train.global_batch_sequences}. Make them agree."
         )
     job = job.model_copy(update={"train": job.train.model_copy(update={"workers": size})})
-    # torchrun's own restarts run the same command again, and must resume.
-    restart = restart and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-    with under_torchrun(job.train.device, 60 * job.train.hang_timeout_minutes) as (group, from_first):
+    with under_torchrun(job.train.device, 60 * job.train.hang_timeout_minutes) as launched:
+        group, from_first = launched.group, launched.from_first
         if group.rank > 0:
             if assignment := from_first(None):
                 assignment.check_storage()
@@ -54,7 +53,8 @@ def train_here(job: Job, restart: bool) -> Trained | None:
             attempt(ready, size, "GPU" if on_gpus else "CPU", run_here)
 
         with Session("direct" if job.data.executor == "auto" else job.data.executor) as session:
-            trained = train(job, session, restart, launch)
+            # torchrun's own restarts run the same command again, and must resume.
+            trained = train(job, session, restart and not launched.restarted, launch)
         if not handed_out:
             from_first(None)
         return trained

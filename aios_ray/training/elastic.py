@@ -1,11 +1,11 @@
 """The process group of workers that torchrun has started."""
 
 import os
-import secrets
 import socket
-import time
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from ipaddress import ip_address
 from typing import TypeVar
@@ -13,7 +13,6 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from aios_ray.errors import AiosError
 from aios_ray.training.group import Group, device_for, join, keep_on
 
 T = TypeVar("T")
@@ -21,49 +20,64 @@ T = TypeVar("T")
 _PATIENT = timedelta(days=7)
 
 
-@contextmanager
-def under_torchrun(kind: str, seconds: float) -> Iterator[tuple[Group, Callable[[T], T]]]:
-    """The group, and a function that gives all the first worker's value, however long that one takes."""
-    device = device_for(kind, int(os.environ["LOCAL_RANK"]))
-    shared, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
-    # torchrun's store outlives a restart, and still holds the addresses of the workers that are gone.
-    store = dist.PrefixStore(_ask_name(shared) if rank else _give_name(shared, size - 1, seconds), shared)
-    on_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
-    keep_on("127.0.0.1" if on_one_node else _reachable_address(store, rank, size), "GLOO")
-    group = join(device, seconds, store, rank, size)
-    patient = dist.new_group(backend="gloo", timeout=_PATIENT)
+@dataclass(frozen=True)
+class Launched:
+    group: Group
+    restarted: bool
+    """Whether torchrun has started this command before."""
+    _patient: dist.ProcessGroup
 
-    def from_first(value: T) -> T:
+    def from_first(self, value: T) -> T:
+        """The first worker's value, however long that one takes."""
         values = [value]
-        dist.broadcast_object_list(values, src=0, group=patient, device=torch.device("cpu"))
+        dist.broadcast_object_list(values, src=0, group=self._patient, device=torch.device("cpu"))
         return values[0]
 
-    yield group, from_first
+
+@contextmanager
+def under_torchrun(kind: str, seconds: float) -> Iterator[Launched]:
+    device = device_for(kind, int(os.environ["LOCAL_RANK"]))
+    # One node restarts at once, and the others only when their collectives have timed out.
+    shared, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=2 * seconds)))
+    with _asking(shared) if rank else _answering(shared) as life:
+        # torchrun's store outlives a restart, and still holds the addresses of the workers that are gone.
+        store = dist.PrefixStore(f"aios/life/{life}", shared)
+        on_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+        keep_on("127.0.0.1" if on_one_node else _reachable_address(store, rank, size), "GLOO")
+        group = join(device, seconds, store, rank, size)
+    restarted = life > 1 or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    yield Launched(group, restarted, dist.new_group(backend="gloo", timeout=_PATIENT))
     dist.destroy_process_group()
 
 
-def _give_name(store: dist.Store, others: int, seconds: float) -> str:
-    """A new name for this life of the workers. torchrun's count of restarts differs from node to node."""
-    name, answered, deadline = secrets.token_hex(8), 0, time.monotonic() + seconds
-    while (told := store.add(f"aios/told/{name}", 0)) < others:
-        if time.monotonic() > deadline:
-            raise AiosError(
-                f"Only {told + 1} of torchrun's {others + 1} workers came within train.hang_timeout_minutes. "
-                "See the output of the other nodes."
-            )
-        asked = store.add("aios/asked", 0)
-        for question in range(answered, asked):
-            store.set(f"aios/answer/{question + 1}", name)
-        answered = asked
-        time.sleep(0.02)
-    return name
+@contextmanager
+def _answering(shared: dist.Store) -> Iterator[int]:
+    """Number this life of the workers, and tell the others. torchrun's own count differs between nodes."""
+    life, ended = shared.add("aios/lives", 1), threading.Event()
+    # A connection of its own, since the shared one is busy while the group waits for its members.
+    store = shared.clone()  # type: ignore[attr-defined]
+
+    def answer() -> None:
+        answered = 0
+        while not ended.wait(0.02):
+            asked = store.add("aios/asked", 0)
+            for question in range(answered, asked):
+                store.set(f"aios/answer/{question + 1}", str(life))
+            answered = asked
+
+    thread = threading.Thread(target=answer, name="answers")
+    thread.start()
+    try:
+        yield life
+    finally:
+        ended.set()
+        thread.join()
 
 
-def _ask_name(store: dist.Store) -> str:
+@contextmanager
+def _asking(store: dist.Store) -> Iterator[int]:
     """Each question has a new number, so no answer from an earlier life fits it."""
-    name = store.get(f"aios/answer/{store.add('aios/asked', 1)}").decode()
-    store.add(f"aios/told/{name}", 1)
-    return name
+    yield int(store.get(f"aios/answer/{store.add('aios/asked', 1)}"))
 
 
 def _reachable_address(store: dist.Store, rank: int, size: int) -> str:

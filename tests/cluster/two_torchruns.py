@@ -20,7 +20,7 @@ def main(folder):
     with ExitStack() as stack:
         enter = far_machine(stack, folder)
         second = stack.enter_context(servers.running([*enter, *far], folder / "far.log", env))
-        first = stack.enter_context(job.training(launcher=near, env=env))
+        first = stack.enter_context(job.training("--restart", launcher=near, env=env))
         job.wait_for_checkpoint(first, 1)
         (worker,) = psutil.Process(second.pid).children()
         worker.kill()
