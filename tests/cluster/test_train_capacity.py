@@ -19,7 +19,7 @@ from aios_ray.cluster import capacity
 from aios_ray.errors import AiosError
 from aios_ray.job import TrainSettings
 
-ray.init()
+ray.init(log_to_driver=False)  # Or the autoscaler's news may follow the answer.
 found = {"resources": {name: ray.cluster_resources().get(name, 0) for name in ("CPU", "GPU")}}
 demand = capacity.demand_of(TrainSettings())
 found["bundle"] = demand.bundle
@@ -67,11 +67,14 @@ def test_gpus_that_the_autoscaler_can_add_count(isolated, tmp_path):
         ),
         **dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], HEAD_ID),
         "RAY_NODE_TYPE_NAME": "ray.head.default",
+        "CUDA_VISIBLE_DEVICES": "0,1",  # A node refuses to start with more GPUs than this names.
+        **servers.LEAN_RAY,
     }
     log = tmp_path / "head.log"
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as temp:
         head = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", f"--port={port}"]
-        head += ["--num-cpus=0", "--include-dashboard=false", "--object-store-memory=200000000"]
+        head += ["--num-cpus=0", "--num-gpus=0", "--object-store-memory=200000000"]
+        head += ["--include-dashboard=false"]
         head += [f"--temp-dir={temp}", f"--autoscaling-config={tmp_path / 'cluster.json'}"]
         with servers.running(head, log, {**env, **head_env}) as process:
             servers.wait_until(
