@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from aios_ray import folders
+from tests.cli import in_process
 from tests.lab import Lab, chats, save_tokenizer
 from tests.servers import free_port
 from tests.support import aios, aios_json, chat
@@ -111,8 +112,8 @@ def test_plan_writes_nothing_and_marks_its_estimates(lab):
     lab.write_files(rows=100)
     job = lab.job_file({"path": "data", "fraction": 1.5}, max_seq_length=64)
     before = sorted(lab.folder.rglob("*"))
-    miss = aios_json("plan", job, "--no-auto-preprocess")
-    before_blocks = aios("plan", job).stdout
+    miss = in_process.aios_json("plan", job, "--no-auto-preprocess")
+    before_blocks = in_process.aios("plan", job)
     assert before_blocks.startswith("The dataset: probably a miss.")
     assert "Rows: about 450" in before_blocks
     assert (sorted(lab.folder.rglob("*")), lab.keys("")) == (before, [])
@@ -122,9 +123,9 @@ def test_plan_writes_nothing_and_marks_its_estimates(lab):
         ["rows", "tokens", "trained_tokens", "steps"],
     )
 
-    built = aios_json("prepare", job, "--no-auto-preprocess")
+    built = in_process.aios_json("prepare", job, "--no-auto-preprocess")
     stored = list(lab.storage.entries())
-    hit = aios_json("plan", job, "--no-auto-preprocess")
+    hit = in_process.aios_json("plan", job, "--no-auto-preprocess")
     assert list(lab.storage.entries()) == stored
     assert (hit["status"], hit["key"], hit["tokens"], hit["estimated"]) == (
         "hit",
@@ -141,7 +142,7 @@ def test_inspect_marks_trained_tokens_and_traces_rows_through_blocks(lab):
     lab.write("data/b.jsonl", [*chats(30), chat("a «cat» \x1b", "the dog")])
     lab.prepare("data")
     job = lab.job_file("data", max_seq_length=128)
-    shown = aios("inspect", job, "--row", 31).stdout
+    shown = in_process.aios("inspect", job, "--row", 31)
     assert f"Row 31: {lab.folder / 'data/raw/b.jsonl'}, line 31" in shown
     assert "assistant¦↵¦\n«the¦ dog¦<|end|>¦↵¦»" in shown
     assert "\\«" in shown
@@ -151,7 +152,8 @@ def test_inspect_marks_trained_tokens_and_traces_rows_through_blocks(lab):
     )
 
     steps = [
-        aios_json("inspect", job, "train.global_batch_sequences=5", "--step", step)["rows"] for step in (1, 2)
+        in_process.aios_json("inspect", job, "train.global_batch_sequences=5", "--step", step)["rows"]
+        for step in (1, 2)
     ]
     assert {row["sequence"] for row in steps[0]} == set(range(5))
     assert sorted(row["row"] for rows in steps for row in rows) == list(range(32))

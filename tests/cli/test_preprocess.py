@@ -3,7 +3,8 @@ import json
 import pytest
 
 from aios_ray import open_dataset
-from tests.sources.support import contents, samples, write
+from tests.cli import in_process
+from tests.sources.support import contents, write
 from tests.support import SMOLLM2, aios, aios_json, chat, downloaded, write_job, write_jsonl
 
 
@@ -39,7 +40,7 @@ def test_a_job_gets_the_same_rows_through_blocks_and_in_place(tmp_path):
     write(tmp_path / "data" / "b.json", json.dumps([*records[100:], chat("no answer")]))
     write(tmp_path / "data" / "c.txt", "a text\n\n{another}\n")
     job = write_job(tmp_path, tokenizer={"name_or_path": downloaded(SMOLLM2)}, data={"sources": ["data"]})
-    in_place = aios_json("prepare", job, "--no-auto-preprocess")
+    in_place = in_process.aios_json("prepare", job, "--no-auto-preprocess")
     assert not (tmp_path / "data" / "raw").exists()
     done = aios("prepare", job, "--json")
     assert f"{tmp_path / 'data' / 'raw' / 'b.json'}, record 101" in done.stderr
@@ -49,21 +50,4 @@ def test_a_job_gets_the_same_rows_through_blocks_and_in_place(tmp_path):
     )
     assert len(first) == len(second) == 202
     assert all(first[number] == second[number] for number in range(202))
-    assert aios_json("prepare", job)["status"] == "hit"
-
-
-def test_a_cluster_shares_the_work(tmp_path, ray_cluster, s3):
-    texts = [f"{number} {'word ' * 2000}end" for number in range(4000)]
-    write_jsonl(tmp_path / "data" / "a.jsonl", [{"text": text} for text in texts])
-    command = ["preprocess-dataset", tmp_path / "data", "--block-size", 1000]
-    for location, options in ((s3, ["--output", s3]), (tmp_path / "data", [])):
-        scratch = tmp_path / f"scratch{len(options)}"
-        done = aios(*command, *options, env={**ray_cluster.env, "AIOS_SCRATCH": str(scratch)})
-        assert "execution finished" in next(scratch.glob("logs/*.log")).read_text()  # Ray Data's own words.
-        assert "made here" not in done.stderr
-        assert samples(location) == texts
-    assert {path.name for path in (tmp_path / "data").iterdir()} == {
-        "raw",
-        "dataset_info.json",
-        *(f"block_{number}" for number in range(4)),
-    }
+    assert in_process.aios_json("prepare", job)["status"] == "hit"

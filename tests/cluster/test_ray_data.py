@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from aios_ray.cluster.ray_data import groups
 from tests.lab import Lab
 from tests.servers import kill_tree, wait_until
-from tests.support import aios, aios_json, need
+from tests.sources.support import samples
+from tests.support import aios, aios_json, need, write_jsonl
 
 MIX = {"path": "data/*.jsonl", "fraction": 1.5, "eval_rows": 5}
 
@@ -31,6 +32,23 @@ def test_every_pass_on_the_cluster_gives_the_rows_of_a_direct_build(ray_cluster,
     lab.write_files(files=4)
     assert aios_json("prepare", lab.job_file(MIX, executor="ray"), env=ray_cluster.env)["shards_built"] == 4
     assert lab.rows(MIX) == clean_rows(lab, MIX)
+
+
+def test_the_cluster_shares_the_making_of_blocks(tmp_path, ray_cluster, s3):
+    texts = [f"{number} {'word ' * 2000}end" for number in range(4000)]
+    write_jsonl(tmp_path / "data" / "a.jsonl", [{"text": text} for text in texts])
+    command = ["preprocess-dataset", tmp_path / "data", "--block-size", 1000]
+    for location, options in ((s3, ["--output", s3]), (tmp_path / "data", [])):
+        scratch = tmp_path / f"scratch{len(options)}"
+        done = aios(*command, *options, env={**ray_cluster.env, "AIOS_SCRATCH": str(scratch)})
+        assert "execution finished" in next(scratch.glob("logs/*.log")).read_text()  # Ray Data's own words.
+        assert "made here" not in done.stderr
+        assert samples(location) == texts
+    assert {path.name for path in (tmp_path / "data").iterdir()} == {
+        "raw",
+        "dataset_info.json",
+        *(f"block_{number}" for number in range(4)),
+    }
 
 
 def test_a_workers_error_arrives_as_one_message(ray_cluster, lab):
