@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROGRAMS := minio-server etcd kubernetes-server kubernetes-client kubernetes-helm
+INSTALL ?= $(BIN)/python -m pip install --quiet
 ISOLATE ?= 1
 export ISOLATE
 
@@ -21,7 +22,8 @@ else
 endif
 
 # Side by side, each in a network of its own. Much of their time is one core's work, or waiting for servers.
-FIRST_HALF := tests/kubernetes tests/training tests/tokenization tests/sources tests/runs
+FIRST_HALF := tests/kubernetes tests/training tests/tokenization tests/sources tests/runs \
+  tests/cluster/test_ray_data.py
 test-first-half:
 	scripts/isolate $(BIN)/pytest $(FIRST_HALF) --quiet
 test-second-half:
@@ -49,11 +51,11 @@ bench: .venv/.dev .venv/.models .venv/.weights .tools/.installed .peers/.install
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/.dev: .venv/.installed
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 .venv/.models: .venv/.dev tests/download.py tests/support.py

@@ -18,7 +18,7 @@ from aios_ray.tasks import Item, Result, run_directly
 _PROCESS_SECONDS = 2.5
 """What starting plain processes costs, roughly."""
 _LONG_SECONDS = 180.0
-"""An embedded Ray takes some ten seconds to start, but survives a worker's death. Past this, that pays."""
+"""An embedded Ray takes several seconds to start, but survives a worker's death. Past this, that pays."""
 _DIRECT_SECONDS = 1.0
 
 
