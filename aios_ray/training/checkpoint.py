@@ -1,4 +1,4 @@
-"""Saving a learner in the background, and reading it back on any number of workers."""
+"""Saving the training state in the background, and reading it back on any number of workers."""
 
 import math
 import threading
@@ -16,8 +16,7 @@ from aios_ray.runs.assignment import Assignment
 from aios_ray.runs.checkpoints import Marker, rows_of
 from aios_ray.runs.run import DamagedRecord, Run
 from aios_ray.training.group import Group
-from aios_ray.training.learner import Learner, local
-from aios_ray.training.optimizer import MOMENTS
+from aios_ray.training.mesh import local
 
 FILE_BYTES = 128 << 20
 
@@ -27,14 +26,22 @@ Tensors = dict[str, torch.Tensor]
 class Saver:
     """`save` holds up training only to copy this worker's slices to the CPU. One save runs at a time."""
 
-    def __init__(self, assignment: Assignment, learner: Learner, before_commit: Callable[[], None]) -> None:
-        self._assignment, self._learner, self._before_commit = assignment, learner, before_commit
+    def __init__(
+        self,
+        assignment: Assignment,
+        group: Group,
+        state: Tensors,
+        precision: str,
+        before_commit: Callable[[], None],
+    ) -> None:
+        self._assignment, self._group, self._state = assignment, group, state
+        self._precision, self._before_commit = precision, before_commit
         self._upload: threading.Thread | None = None
         self._failure: Exception | None = None
 
     def save(self, step: int) -> None:
         self.wait()
-        state, group = _state(self._learner), self._learner.group
+        state, group = self._state, self._group
         slices = {name: _own_slice(tensor, group).to("cpu", copy=True) for name, tensor in state.items()}
         groups = list(_in_groups(state, group.size))
         self._upload = threading.Thread(target=self._store, args=(step, groups, slices), daemon=True)
@@ -51,7 +58,7 @@ class Saver:
 
     def _store(self, step: int, groups: list[dict[str, list[int]]], slices: Tensors) -> None:
         run, attempt = self._assignment.run, self._assignment.attempt
-        group, train = self._learner.group, self._learner.train
+        group, train = self._group, self._assignment.job.train
         try:
             own = torch.zeros(len(groups), dtype=torch.int64)
             for number, names in enumerate(groups):
@@ -63,7 +70,7 @@ class Saver:
             if group.rank == 0:
                 self._before_commit()
                 self._assignment.check_writer()
-                precision, checksums = self._learner.scorer.precision, torch.stack(sums).tolist()
+                precision, checksums = self._precision, torch.stack(sums).tolist()
                 marker = Marker(step, train.seed, attempt, group.size, precision, groups, checksums)
                 checkpoints.commit(run, marker, train.keep_checkpoints)
         except Exception as error:
@@ -98,9 +105,8 @@ class Reader:
         return self.rows(f"weight/{name}", range(shape[0] if shape else 1)).reshape(shape)
 
 
-def resume(run: Run, learner: Learner, note: Callable[[str], None]) -> int:
+def resume(run: Run, group: Group, state: Tensors, note: Callable[[str], None]) -> int:
     """Load the newest sound checkpoint, and return its step; 0 if there is none."""
-    group, state = learner.group, _state(learner)
     for step in reversed(group.gathered(checkpoints.kept_steps(run) if group.rank == 0 else [])[0]):
         slices, damage = {}, None
         try:
@@ -113,19 +119,8 @@ def resume(run: Run, learner: Learner, note: Callable[[str], None]) -> int:
             continue
         for name, tensor in state.items():
             _overwrite(tensor, slices.pop(name), group)
-        for moments in learner.optimizer.state.values():
-            moments["step"].fill_(step)
         return step
     return 0
-
-
-def _state(learner: Learner) -> Tensors:
-    """Trained weights first, so that an export reads no optimizer state."""
-    weights = {name: w for name, w in learner.scorer.model.named_parameters() if w.requires_grad}
-    state: Tensors = {f"weight/{name}": weight for name, weight in weights.items()}
-    for moment in MOMENTS:
-        state |= {f"{moment}/{name}": learner.optimizer.state[w][moment] for name, w in weights.items()}
-    return state
 
 
 def _in_groups(state: Tensors, workers: int) -> Iterator[dict[str, list[int]]]:

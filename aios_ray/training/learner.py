@@ -18,8 +18,9 @@ from aios_ray.batching.shuffle import mixed
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import TrainSettings
 from aios_ray.training.group import Group
+from aios_ray.training.mesh import local, whole
 from aios_ray.training.model import DTYPES, layers_of
-from aios_ray.training.optimizer import adamw
+from aios_ray.training.optimizer import MOMENTS, adamw
 from aios_ray.training.probe import probe
 from aios_ray.training.scorer import Scorer
 
@@ -124,6 +125,14 @@ class Learner:
             name: s / n for name, s, n in zip(sources, sums, labels, strict=True)
         }
 
+    def state(self) -> dict[str, torch.Tensor]:
+        """What a checkpoint holds. Trained weights come first, so that an export reads no optimizer state."""
+        weights = {name: w for name, w in self.scorer.model.named_parameters() if w.requires_grad}
+        state: dict[str, torch.Tensor] = {f"weight/{name}": weight for name, weight in weights.items()}
+        for moment in MOMENTS:
+            state |= {f"{moment}/{name}": self.optimizer.state[w][moment] for name, w in weights.items()}
+        return state
+
     def _without_sync(self) -> AbstractContextManager[None]:
         """FSDP reduces after every pass all the same: whole gradients would not fit."""
         return self._synced.no_sync() if isinstance(self._synced, DistributedDataParallel) else nullcontext()
@@ -157,17 +166,6 @@ class Learner:
         """FSDP keeps the outermost weights gathered after a forward pass, in wait for a backward one."""
         if isinstance(self.scorer, FSDPModule):
             self.scorer.reshard()
-
-
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """Under FSDP, all workers must ask together."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """What this worker holds of `tensor`, sharing its memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _precision(train: TrainSettings, device: torch.device) -> str:

@@ -47,7 +47,9 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
         learner = Learner(subject.model, train, group, layout.longest_row)
         for text in [*learner.notes, *_changed_libraries(pin)]:
             journal.note(text)
-        done = resume(run, learner, journal.note)
+        done = resume(run, group, learner.state(), journal.note)
+        for moments in learner.optimizer.state.values():
+            moments["step"].fill_(done)
         if first:
             assignment.check_writer()
             checkpoints.discard_after(run, done)
@@ -59,7 +61,7 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
                 journal.add(metrics)
                 track(metrics)
 
-        saver = Saver(assignment, learner, before_commit=journal.store_metrics)
+        saver = Saver(assignment, group, learner.state(), learner.scorer.precision, journal.store_metrics)
         try:
             done = train_steps(
                 learner, plan, evaluation, done, saver, record, lambda: journal.stop_asked or must_stop()
