@@ -9,7 +9,7 @@ from pathlib import Path
 
 from aios_ray.batching.feed import batches
 from aios_ray.batching.plan import Plan, lay_out
-from aios_ray.batching.shares import share
+from aios_ray.batching.shares import MicroBatching, share
 from aios_ray.batching.windows import Windows
 from aios_ray.cluster.session import Session
 from aios_ray.job import load_job
@@ -28,7 +28,7 @@ def main() -> None:
         plan = Plan(windows, train.global_batch_sequences, lay_out(windows, train))
         started = time.process_time()  # Of all threads, so that reading ahead hides nothing.
         for batch in batches(plan):
-            share(batch, rank=0, workers=1, micro_sequences=1, one_line=True)
+            share(batch, rank=0, workers=1, batching=MicroBatching(dataset.max_seq_length))
         seconds = time.process_time() - started
     print(f"{dataset.tokens:,} tokens in {windows.per_epoch} windows")
     room = sum(plan.layout.sequences[0]) * dataset.max_seq_length

@@ -7,8 +7,9 @@ import yaml
 from aios_ray.cluster.kubernetes.shared import Placement, SharedCluster
 from aios_ray.job import load_job
 from aios_ray.job.schema import job_schema
+from aios_ray.runs import fit
 from aios_ray.runs.base_model import Shape
-from aios_ray.runs.memory import H100_BYTES, estimate
+from aios_ray.runs.memory import H100_BYTES
 from tests.cli.in_process import aios_json, as_the_only_worker
 from tests.kubernetes.control_plane import render
 from tests.models import conversations, tiny_model
@@ -54,5 +55,5 @@ def test_the_8b_job_suits_the_chart_s_default_gpus():
     job, rendered = load_job(file), render({"storage": {"uri": "s3://bucket/aios"}, "job": file.read_text()})
     cluster = SharedCluster("ml", "aios", rendered["RayJob"]["spec"]["rayClusterSpec"])
     assert cluster.place(job.train) == Placement("gpu", on_gpus=True, pods=4)
-    llama = Shape(8_030_000_000, 32, 4096, 14336, 128_256, 131_072, rotary=True)
-    assert estimate(llama, job, job.data.max_seq_length, job.train.workers).total_bytes < H100_BYTES
+    llama = Shape(8_030_000_000, 32, 4096, 10_240, 14336, 128_256, False, 131_072, rotary=True)
+    assert fit.needed(fit.on_gpus(llama, job, job.data.max_seq_length, 1000)).total_bytes < H100_BYTES

@@ -44,6 +44,9 @@ def show(name: Name, storage: common.StorageOption = None, as_json: common.AsJso
             f"attempt: {attempt['started']}, {workers}, {attempt['strategy']}, "
             f"after step {_text(attempt['resumed_from'])}: {attempt['ended'] or 'no end recorded'}"
         )
+        for name in ("path", "seconds"):
+            if attempt[name]:
+                lines.append(f"  {name}: " + ", ".join(f"{k} {_text(v)}" for k, v in attempt[name].items()))
     common.show(facts, "\n".join(lines), as_json)
 
 

@@ -23,7 +23,7 @@ from aios_ray.cluster.capacity import Demand, draining_nodes
 from aios_ray.cluster.child import import_training
 from aios_ray.errors import AiosError
 from aios_ray.runs.assignment import Assignment, Interruption
-from aios_ray.runs.memory import out_of_memory
+from aios_ray.runs.fit import out_of_memory
 
 _DRAIN_POLL_SECONDS = 2.0
 _THREADS_BESIDE_A_GPU = 4

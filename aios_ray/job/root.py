@@ -33,6 +33,10 @@ class Job(Section):
             raise ValueError("there is no tokenizer; set model.name_or_path or tokenizer.name_or_path")
         return self
 
+    def with_train(self, **settings: object) -> Self:
+        """Return a copy with other values, which are not validated, for some settings of `train`."""
+        return self.model_copy(update={"train": self.train.model_copy(update=settings)})
+
     @property
     def tokenizer_origin(self) -> tuple[str, str]:
         """The tokenizer's name or location, and its revision."""

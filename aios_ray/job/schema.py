@@ -7,6 +7,8 @@ from aios_ray.job.root import Job
 
 Schema = dict[str, Any]
 
+_ALSO_THE_WORD = "word"
+"""Marks a number or a boolean that may also be a word, such as `auto`."""
 _YES_OR_NO = "|".join(
     "".join(f"[{letter}{letter.upper()}]" for letter in word)  # A schema's patterns have no flag for case.
     for word in ("yes", "no", "on", "off", "true", "false", "y", "n", "t", "f")
@@ -49,9 +51,12 @@ def _as_written(strict: Schema, definitions: dict[str, Schema]) -> Schema:
         for name, setting in schema["properties"].items():
             if name not in schema.get("required", ()):
                 _admit_null(setting)
+    word = schema.pop(_ALSO_THE_WORD, None)
     if "type" not in schema or "enum" in schema:
         return schema
     others, rules = _ALSO_WRITTEN_AS.get(schema["type"], ([], {}))
+    if word:
+        rules = rules | {"pattern": f"^{word}$|{rules['pattern']}"}
     return {**schema, **rules, "type": [schema["type"], *others]}
 
 
@@ -61,6 +66,8 @@ def _flattened(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     if "$ref" in schema:
         return _flattened(definitions[schema["$ref"].rpartition("/")[2]], definitions) | own
     kinds = [_flattened(kind, definitions) for kind in schema.get("anyOf", ()) if kind != {"type": "null"}]
+    if len(kinds) > 1 and kinds[1]["type"] != "string":
+        return {**kinds[1], _ALSO_THE_WORD: kinds[0]["const"], **own}
     if len(kinds) > 1:
         return {"enum": [word for kind in kinds for word in kind.get("enum") or [kind["const"]]], **own}
     return (kinds[0] if kinds else {}) | own

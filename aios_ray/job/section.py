@@ -2,16 +2,20 @@
 
 import os
 import posixpath
+from contextlib import suppress
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, get_args
+from typing import Annotated, Literal, get_args
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
+    ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -69,6 +73,21 @@ def _folder_or_name(value: str, info: ValidationInfo) -> str:
     path = from_job_folder(value, info)
     return path if value.startswith((".", "~", "file://")) or Path(path).is_dir() else value
 
+
+def _auto_or(other: str, takes_bool: bool) -> WrapValidator:
+    """One message, where pydantic would give one for each side of the union."""
+
+    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        with suppress(ValidationError):
+            if takes_bool or not isinstance(value, bool):
+                return handler(value)
+        raise ValueError(f"give auto, {other}, not {repr(value)[:80]}")
+
+    return WrapValidator(validate)
+
+
+AutoOrBool = Annotated[Literal["auto"] | bool, _auto_or("true or false", True)]
+AutoOrCount = Annotated[Literal["auto"] | Annotated[int, Field(ge=1)], _auto_or("or a number from 1", False)]
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(from_job_folder)]
 """A path or a URI."""

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from aios_ray.job.section import NameOrLocation, Section
+from aios_ray.job.section import AutoOrBool, AutoOrCount, NameOrLocation, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 ExportDtype = Literal["bf16", "fp16", "fp32"]
@@ -51,8 +51,9 @@ class TrainSettings(Section):
     """The number of optimizer steps. Overrides `epochs`."""
     global_batch_sequences: int = Field(8, ge=1)
     """Sequences in one optimizer step, over all workers."""
-    micro_batch_sequences: int = Field(1, ge=1)
-    """Sequences that a worker computes at once. Changes memory and speed, but not the result."""
+    micro_batch_sequences: AutoOrCount = "auto"
+    """The most that a worker computes at once, in sequences of full length. `auto` is the fastest that fits.
+    Changes memory and speed, but not the result."""
     packing: bool = True
     """Fill each sequence with several whole rows. Without it, a sequence is one row."""
     seed: int = Field(42, ge=0, lt=1 << 63)
@@ -79,10 +80,19 @@ class TrainSettings(Section):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """What to compute in; trained weights stay fp32. `auto` is bf16 on GPUs that have it, else fp32."""
 
-    activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass: far less memory, about a third more work."""
-    compile: bool = False
-    """Compile each layer with `torch.compile`."""
+    activation_checkpointing: AutoOrBool = "auto"
+    """Compute layers again in the backward pass: far less memory, about a third more work. `auto` recomputes
+    as few as it must."""
+    compile: AutoOrBool = "auto"
+    """Compile the layers and the loss with `torch.compile`. `auto` does so on GPUs, for a run that is long
+    enough to repay it."""
+    share_compiled_code: bool = False
+    """Also keep compiled code in the run, for restarts on new nodes. Whoever can write to the storage can
+    then run code on the workers."""
+    on_fallback: Literal["warn", "error"] = "warn"
+    """What to do when a fast path fails the check at start-up: train on a slower one, or stop."""
+    profile: bool = False
+    """Write a trace of three steps to `profile.json.gz` in the run."""
     cpus_per_worker: float | None = Field(None, ge=0.01)
     """CPUs for each worker. By default an equal share of this machine's; on a cluster, none beside a GPU, and
     otherwise one."""

@@ -18,7 +18,7 @@ from aios_ray.errors import AiosError
 from aios_ray.job import Job, TrainSettings
 from aios_ray.pipeline.prepare import mend
 from aios_ray.pipeline.watch import Stopped, Watch
-from aios_ray.runs import checkpoints, memory
+from aios_ray.runs import checkpoints, fit, tuning
 from aios_ray.runs.assignment import Assignment, Interruption, Unreachable, may_pass
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.history import read_history
@@ -86,7 +86,7 @@ def _on_cluster(ready: Ready, session: Session) -> None:
 
     train, fewest = ready.job.train, 1
     if capacity.may_use_gpus(train):
-        fewest = check_fit(ready, capacity.gpu_bytes() or memory.H100_BYTES)
+        fewest = check_fit(ready, capacity.gpu_bytes())
     demand = capacity.demand_of(train)
 
     def place(resuming: bool) -> Placed:
@@ -99,11 +99,11 @@ def _on_cluster(ready: Ready, session: Session) -> None:
     _with_restarts(ready, session, place)
 
 
-def check_fit(ready: Ready, found_bytes: int) -> int:
+def check_fit(ready: Ready, found_bytes: int | None) -> int:
     """That the model fits on a GPU. Returns the fewest workers that it fits on."""
-    gpu_bytes = int((ready.job.train.gpu_memory_gb or 0) * 2**30) or found_bytes
-    memory.check_fit(ready.shape, ready.job, ready.dataset.max_seq_length, gpu_bytes)
-    return memory.fewest_workers(ready.shape, ready.job, ready.dataset.max_seq_length, gpu_bytes)
+    work = fit.on_gpus(ready.shape, ready.job, ready.dataset.max_seq_length, ready.steps, found_bytes)
+    fit.check_fit(work)
+    return fit.fewest_workers(work)
 
 
 def _at_least(train: TrainSettings, fewest: int, resuming: bool) -> int:
@@ -115,9 +115,14 @@ def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Place
     job, train = ready.job, ready.job.train
     restarting, repaired, in_vain = False, False, 0
     while True:
-        saved = _newest_checkpoint(ready)
+        saved, limit = _newest_checkpoint(ready), ready.run.storage.find(ready.run.key(tuning.MEMORY_LIMIT))
         try:
             return attempt(ready, *place(restarting or saved > 0))
+        except fit.OutOfMemory:
+            # Ray has killed a worker for its memory, or the worker has found nothing left to lower.
+            if not (stepped_down := _step_down(ready)):
+                raise
+            console.warn(f"{stepped_down} Restarting from the last checkpoint.")
         except DamagedShard as damage:
             if repaired and _newest_checkpoint(ready) == saved:
                 raise
@@ -129,6 +134,8 @@ def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Place
             if isinstance(interruption, Unreachable) and not restarting:
                 raise
             in_vain = in_vain + 1 if _newest_checkpoint(ready) == saved else 1
+            if ready.run.storage.find(ready.run.key(tuning.MEMORY_LIMIT)) != limit:
+                in_vain = 0  # The other workers may have reported only that they lost this one.
             if in_vain > train.max_restarts:
                 raise GaveUp(
                     f"{interruption} Giving up after {console.count(train.max_restarts, 'restart')} "
@@ -136,6 +143,14 @@ def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Place
                 ) from interruption
             console.warn(f"{interruption} Restarting from the last checkpoint.")
         restarting = True
+
+
+def _step_down(ready: Ready) -> fit.SteppedDown | None:
+    last = read_history(ready.run).attempts[-1]
+    if not last.path or last.last_step == ready.steps:
+        return None
+    setup = tuning.setup_of(ready.job, last.workers, last.device == "GPU")
+    return fit.step_down(ready.run, ready.job, setup, last.path)
 
 
 def attempt(ready: Ready, workers: int, device: str, launch: Callable[[Assignment], None]) -> None:

@@ -13,7 +13,7 @@ from aios_ray.cache.manifest import require_manifest
 from aios_ray.cache.request import Request, request_of
 from aios_ray.job import Job
 from aios_ray.pipeline.prepare import checked_statistics
-from aios_ray.runs.memory import memory_per_gpu
+from aios_ray.runs import base_model, fit, tuning
 from aios_ray.storage import open_storage
 
 _COUNTS = ("rows", "tokens", "trained_tokens")
@@ -35,9 +35,15 @@ def plan(job: Job) -> dict[str, Any]:
             checked_statistics(job, request, manifest)
         result = _hit(job, Dataset(storage, manifest)) if manifest else _miss(job, request)
     if job.model:
-        memory = memory_per_gpu(job, length)
-        result |= {"parameters": memory.parameters, "memory_per_gpu_bytes": memory.total_bytes}
-        result["estimated"].append("memory_per_gpu_bytes")
+        work = fit.on_gpus(base_model.shape_of(base_model.resolve(job.model)), job, length, result["steps"])
+        size = tuning.fastest_that_fits(work)
+        expected = {
+            "memory_per_gpu_bytes": work.estimate(size).total_bytes,
+            "compiled": work.compiled,
+            **size._asdict(),
+        }
+        result |= {"parameters": work.shape.parameters, **expected}
+        result["estimated"] += expected
     return result
 
 
@@ -108,5 +114,10 @@ def summary(result: dict[str, Any]) -> str:
         for name in (*_COUNTS, "steps")
     ]
     if "parameters" in result:
-        lines.append(f"Memory per GPU: about {console.size(result['memory_per_gpu_bytes'])}")
+        lines.append(
+            f"Memory per GPU: about {console.size(result['memory_per_gpu_bytes'])} "
+            f"(micro-batches of {result['micro_batch_sequences']}, "
+            f"{console.count(result['recomputed_layers'], 'layer')} recomputed, "
+            f"{'compiled' if result['compiled'] else 'not compiled'})"
+        )
     return "\n  ".join(lines)

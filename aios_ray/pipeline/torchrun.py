@@ -28,7 +28,7 @@ def train_here(job: Job, restart: bool) -> Trained | None:
             f"torchrun started {size} workers, but train.workers is {job.train.workers} and "
             f"train.global_batch_sequences is {job.train.global_batch_sequences}. Make them agree."
         )
-    job = job.model_copy(update={"train": job.train.model_copy(update={"workers": size})})
+    job = job.with_train(workers=size)
     with under_torchrun(job.train.device, 60 * job.train.hang_timeout_minutes) as launched:
         group, from_first = launched.group, launched.from_first
         if group.rank > 0:

@@ -94,9 +94,12 @@ class Watch:
         for note in progress.notes[len(attempt.notes) :]:
             attempt.notes.append(note)
             console.note(note)
+        attempt.path, attempt.seconds = progress.path, progress.seconds
         if progress.resumed_from is None:
             return
         if self._bar is None:
+            if progress.path:
+                console.note(f"Computing in {progress.path}.")
             attempt.resumed_from = progress.resumed_from
             if progress.resumed_from:
                 console.note(f"Resuming after step {progress.resumed_from:,}.")

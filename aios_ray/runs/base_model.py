@@ -44,9 +44,13 @@ class Shape:
     parameters: int
     layers: int
     hidden: int
+    attention_width: int
+    """Of a token's queries, keys, values and attention output together."""
     mlp_width: int
     """Of all that a token passes through in one layer."""
     vocabulary: int
+    tied: bool
+    """Whether the output layer is the embedding."""
     positions: int | None
     rotary: bool
 
@@ -88,9 +92,11 @@ def shape_of(origin: Origin) -> Shape:
     head = size("head_dim", default=hidden // heads)
     experts = size("num_local_experts", "num_experts", "n_routed_experts") or 1
     width = size("moe_intermediate_size", "intermediate_size", "n_inner", default=hidden * 8 // 3)
-    layer = 2 * hidden * head * (heads + size("num_key_value_heads", default=heads))
-    layer += 3 * hidden * width * experts
-    parameters = layers * layer + vocabulary * hidden * (1 if config.get("tie_word_embeddings", True) else 2)
+    attention = 2 * head * (heads + size("num_key_value_heads", default=heads))
+    tied = bool(config.get("tie_word_embeddings", True))
+    parameters = layers * hidden * (attention + 3 * width * experts) + vocabulary * hidden * (
+        1 if tied else 2
+    )
     if (index := folder / "model.safetensors.index.json").is_file():
         totals = _json(index).get("metadata") or {}
         each = 4 if "float32" in (whole.get("dtype"), whole.get("torch_dtype")) else 2
@@ -99,8 +105,10 @@ def shape_of(origin: Origin) -> Shape:
         int(parameters),
         layers,
         hidden,
+        attention,
         width * (size("num_experts_per_tok") or 1),
         vocabulary,
+        tied,
         size("max_position_embeddings", "n_positions") or None,
         any("rope" in name or "rotary" in name for name in config),
     )

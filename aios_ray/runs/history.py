@@ -7,6 +7,27 @@ import msgspec
 from aios_ray.runs.run import HISTORY, DamagedRecord, Run
 
 
+class ComputePath(msgspec.Struct, frozen=True):
+    """How the workers of an attempt computed, as the check at start-up decided it."""
+
+    precision: str
+    attention: str
+    packed: bool
+    chunked_loss: bool
+    compiled: bool
+    micro_batch_sequences: int
+    recomputed_layers: int
+    layers: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.precision}, {'compiled' if self.compiled else 'not compiled'}, "
+            f"{self.attention} attention, {'packed' if self.packed else 'unpacked'}, "
+            f"micro-batches of {self.micro_batch_sequences}, "
+            f"{self.recomputed_layers} of {self.layers} layers recomputed"
+        )
+
+
 class Attempt(msgspec.Struct):
     id: str
     started: str
@@ -18,6 +39,9 @@ class Attempt(msgspec.Struct):
     ended: str | None = None
     """`finished`, or why not. None while it runs, and if its driver was killed."""
     notes: list[str] = []
+    path: ComputePath | None = None
+    seconds: dict[str, float] = {}
+    """The longest that the first worker took for each thing that is not a step, such as `load`."""
 
 
 class History(msgspec.Struct):

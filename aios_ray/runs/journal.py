@@ -2,13 +2,15 @@
 
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import msgspec
 
 from aios_ray.errors import AiosError
 from aios_ray.runs.assignment import Assignment
+from aios_ray.runs.history import ComputePath
 from aios_ray.runs.run import METRICS, PROGRESS, STOP, Run
 from aios_ray.storage import StorageError
 
@@ -27,6 +29,8 @@ class Progress(msgspec.Struct):
     loss: float | None = None
     tokens_per_second: float | None = None
     notes: list[str] = []
+    path: ComputePath | None = None
+    seconds: dict[str, float] = {}
 
 
 def read_metrics(run: Run) -> list[Metrics]:
@@ -82,6 +86,14 @@ class Journal:
 
     def note(self, text: str) -> None:
         self.progress.notes.append(text)
+
+    @contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        """Record how long the body takes, unless something of that name has taken longer."""
+        started = time.monotonic()
+        yield
+        seconds, known = round(time.monotonic() - started, 3), self.progress.seconds
+        self.progress.seconds = known | {name: max(seconds, known.get(name, 0))}
 
     def store_metrics(self) -> None:
         """An object cannot be appended to, so the file is written whole, and less often as it grows."""

@@ -1,118 +1,91 @@
-"""Whether a model fits on its GPUs, said before any is claimed."""
+"""An estimate of the memory that training takes on one GPU, from the model's shape alone."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from aios_ray import console
-from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import Job
-from aios_ray.runs.base_model import Shape, resolve, shape_of
+from aios_ray.runs.base_model import Shape
 
 H100_BYTES = 80 << 30
-LOGITS_PER_CHUNK = 1 << 27
+
+_CPU_LOGITS_PER_CHUNK = 1 << 25
+
+
+def logits_per_chunk(gpu_bytes: int | None) -> int:
+    """Return how many logits to make at once. Each chunk costs a pass over the output layer's gradient."""
+    return gpu_bytes // 160 if gpu_bytes else _CPU_LOGITS_PER_CHUNK
+
+
+class PassSize(NamedTuple):
+    """The two settings that trade speed for memory, as numbers."""
+
+    micro_batch_sequences: int
+    recomputed_layers: int
 
 
 class MemoryEstimate(NamedTuple):
     parameters: int
     state_bytes: int
-    """Weights, gradients and optimizer state on one GPU. No batch size makes these smaller."""
-    working_bytes: int
-    """Activations, logits and buffers, roughly."""
+    """Weights, their copies, gradients and optimizer state on one GPU. No batch size makes these smaller."""
+    total_bytes: int
+    """The peak, with activations, logits and buffers."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that decides a worker's memory, but for the size of a pass."""
+
+    shape: Shape
+    job: Job
+    max_seq_length: int
+    workers: int
+    device_bytes: int
+    compiled: bool
+    on_gpus: bool = True
 
     @property
-    def total_bytes(self) -> int:
-        return self.state_bytes + self.working_bytes
+    def sequences_per_worker(self) -> int:
+        return -(-self.job.train.global_batch_sequences // self.workers)
+
+    def estimate(self, size: PassSize) -> MemoryEstimate:
+        """Return the higher of two peaks: at the loss, and as the last gradients are reduced."""
+        shape, train, lora = self.shape, self.job.train, self.job.model and self.job.model.lora
+        computed = 4 if train.precision == "fp32" else 2
+        shards = self.workers if train.strategy == "fsdp" else 1
+        adapted_width = 7 * shape.hidden + shape.attention_width + 3 * shape.mlp_width
+        trained = shape.layers * lora.rank * adapted_width if lora else shape.parameters
+        gradients = 4 * trained // shards
+        # A trained weight has its fp32 value, its gradient and two moments.
+        state = 4 * gradients + (computed * shape.parameters // shards if lora else 0)
+        table = shape.vocabulary * shape.hidden
+        tables, gathered = table * (1 if shape.tied else 2), 0
+        if shards > 1:  # The embeddings stay gathered, and a layer is fetched while another runs.
+            layer = max(shape.parameters - tables, 0) // max(shape.layers, 1)
+            gathered = computed * tables + (3 * computed + (0 if lora else computed + 4)) * layer
+        elif self.workers > 1 or computed == 2:
+            state += computed * trained
+
+        tokens = size.micro_batch_sequences * self.max_seq_length
+        logits = min(tokens * shape.vocabulary, logits_per_chunk(self.device_bytes if self.on_gpus else None))
+        at_loss = tokens * self._kept_bytes(computed, size.recomputed_layers)
+        at_loss += logits * (2 * computed + (0 if self.compiled else 6))
+        at_loss += 0 if lora else (4 + computed) * table
+        if size.micro_batch_sequences >= self.sequences_per_worker:
+            at_loss -= gradients  # In a step's first pass there are none yet.
+        at_end = 0 if lora else (4 + computed * (shards > 1)) * tables
+        return MemoryEstimate(shape.parameters, state, state + gathered + max(at_loss, at_end))
+
+    def _kept_bytes(self, computed: int, recomputed: int) -> int:
+        """What the forward pass keeps of one token."""
+        shape = self.shape
+        layer = layer_bytes(shape, computed, self.compiled)
+        # A recomputed layer keeps only its input, until its turn comes.
+        kept = max(shape.layers - recomputed, 1) * layer + recomputed * computed * shape.hidden
+        return kept + (4 + 5 * computed) * shape.hidden  # The last norm, and the loss's states and gradients.
 
 
-def memory_per_gpu(job: Job, max_seq_length: int) -> MemoryEstimate:
-    """An estimate for the job's model on `train.workers` GPUs. Fetches its config, not its weights."""
-    assert job.model
-    return estimate(shape_of(resolve(job.model)), job, max_seq_length, job.train.workers)
-
-
-def estimate(shape: Shape, job: Job, max_seq_length: int, workers: int) -> MemoryEstimate:
-    train, lora = job.train, job.model and job.model.lora
-    computed = 4 if train.precision == "fp32" else 2
-    trained = (
-        shape.layers * lora.rank * (11 * shape.hidden + 3 * shape.mlp_width) if lora else shape.parameters
-    )
-    # A trained weight has its fp32 value, its gradient and two moments.
-    state = 16 * trained + (computed * shape.parameters if lora else 0)
-    layer = layer_bytes(shape, computed, fp32_weights=train.strategy == "ddp" and not lora)
-    kept = shape.layers * 4 * shape.hidden + layer if train.activation_checkpointing else shape.layers * layer
-    tokens = train.micro_batch_sequences * max_seq_length
-    working = tokens * kept + 12 * min(tokens * shape.vocabulary, LOGITS_PER_CHUNK)
-    if train.strategy == "fsdp":
-        state //= workers
-        gathered = 2 * shape.vocabulary * shape.hidden + 2 * shape.parameters // max(shape.layers, 1)
-        working += (computed if lora else 2 * computed + 4) * gathered
-        return MemoryEstimate(shape.parameters, state, working)
-    if train.precision != "fp32":
-        working += 2 * trained  # Autocast's copies of the weights.
-    if not lora:
-        working += 10 * shape.vocabulary * shape.hidden  # The output layer's gradient, summed over chunks.
-    if workers > 1:
-        working = max(working, 4 * trained)  # Before its second pass, DDP moves the gradients to new buckets.
-    return MemoryEstimate(shape.parameters, state, working)
-
-
-def layer_bytes(shape: Shape, computed: int, fp32_weights: bool) -> int:
-    """What one layer keeps of one token for the backward pass, at `computed` bytes a number."""
-    # Over fp32 weights the states between layers are fp32 too, and autocast copies them for each projection.
-    copies = 10 * shape.hidden if fp32_weights and computed == 2 else 0
-    return computed * (12 * shape.hidden + 4 * shape.mlp_width) + copies
-
-
-def check_fit(shape: Shape, job: Job, max_seq_length: int, gpu_bytes: int) -> None:
-    """Refuse what cannot fit, and warn of what probably will not."""
-    need = estimate(shape, job, max_seq_length, job.train.workers)
-    has = f"a GPU has {console.size(gpu_bytes)} (set train.gpu_memory_gb if yours differ)"
-    if need.state_bytes > gpu_bytes:
-        ways = [] if job.model and job.model.lora else ["model.lora.rank=16"]
-        sharded = job.model_copy(update={"train": job.train.model_copy(update={"strategy": "fsdp"})})
-        enough = next(
-            (n for n in range(1, 4097) if _fits(shape, sharded, max_seq_length, n, gpu_bytes)), None
-        )
-        ways.insert(
-            0, "train.strategy=fsdp with " + (f"train.workers={enough} or more" if enough else "more")
-        )
-        raise UsageError(
-            f"The model has about {shape.parameters / 1e9:.1f}B parameters. Under {job.train.strategy}, its "
-            f"weights, gradients and optimizer state take {console.size(need.state_bytes)} on each GPU, but "
-            f"{has}. Use {', or '.join(ways)}."
-        )
-    if need.total_bytes > gpu_bytes:
-        console.warn(
-            f"training is estimated to take {console.size(need.total_bytes)} on each GPU, and {has}. "
-            f"{_advice(job)}"
-        )
-
-
-def fewest_workers(shape: Shape, job: Job, max_seq_length: int, gpu_bytes: int) -> int:
-    """How far the job can shrink: under FSDP, each lost worker's share falls to the others."""
-    if job.train.strategy == "ddp":
-        return 1
-    counts = range(1, job.train.workers)
-    return next((n for n in counts if _fits(shape, job, max_seq_length, n, gpu_bytes)), job.train.workers)
-
-
-def out_of_memory(job: Job) -> AiosError:
-    return AiosError(f"A worker ran out of memory. {_advice(job)}")
-
-
-def _advice(job: Job) -> str:
-    """The settings that would lower this job's memory."""
-    train = job.train
-    same_run = [
-        "train.micro_batch_sequences=1" if train.micro_batch_sequences > 1 else "",
-        "" if train.activation_checkpointing else "train.activation_checkpointing=true",
-        "more train.workers" if train.strategy == "fsdp" else "train.strategy=fsdp on several GPUs",
-    ]
-    new_run = ["a lower data.max_seq_length", "" if job.model and job.model.lora else "model.lora.rank=16"]
-    return (
-        f"These lower it and keep the run: {', '.join(filter(None, same_run))}. "
-        f"These need --restart: {', '.join(filter(None, new_run))}."
-    )
-
-
-def _fits(shape: Shape, job: Job, max_seq_length: int, workers: int, gpu_bytes: int) -> bool:
-    return estimate(shape, job, max_seq_length, workers).total_bytes <= gpu_bytes
+def layer_bytes(shape: Shape, computed: int, compiled: bool) -> int:
+    """Return what one layer keeps of one token for the backward pass, at `computed` bytes a number."""
+    if compiled:  # Norms and activation functions are fused, and computed again.
+        return computed * (4 * shape.hidden + shape.attention_width + 3 * shape.mlp_width)
+    return computed * (4 * shape.hidden + shape.attention_width + 4 * shape.mlp_width) + 8 * shape.hidden

@@ -21,7 +21,7 @@ from aios_ray.runs.journal import read_metrics
 from aios_ray.storage import Storage
 from aios_ray.training import lora
 from aios_ray.training.checkpoint import Reader, Tensors
-from aios_ray.training.model import DTYPES
+from aios_ray.training.devices import DTYPES
 from aios_ray.training.subject import Subject
 
 SHARD_BYTES = 2 << 30

@@ -11,7 +11,7 @@ from aios_ray.errors import AiosError
 from aios_ray.job import Job
 from aios_ray.pretrained import HubUnavailable
 from aios_ray.runs.assignment import Interruption, may_pass
-from aios_ray.runs.memory import out_of_memory
+from aios_ray.runs.fit import out_of_memory
 from aios_ray.storage import StorageError
 
 _OUT_OF_MEMORY = re.compile(

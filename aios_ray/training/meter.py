@@ -4,7 +4,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from aios_ray.batching.batch import Batch
+from aios_ray.batching.shares import Cost
 
 _PEAK_BF16_FLOPS = {
     "H100 PCIe": 756e12,
@@ -21,6 +21,10 @@ _PEAK_BF16_FLOPS = {
 
 def peak_flops(gpu_name: str) -> float | None:
     return next((flops for name, flops in _PEAK_BF16_FLOPS.items() if name in gpu_name), None)
+
+
+def peak_flops_of(device: torch.device) -> float | None:
+    return peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
 
 
 def gpu_count() -> int:
@@ -40,30 +44,24 @@ def peak_memory(device: torch.device) -> int:
     return peak
 
 
-class Work:
-    """The arithmetic that a batch needs: no padding, no recomputation, and logits only at labels."""
+def cost_of(model: PreTrainedModel) -> Cost:
+    """Return the arithmetic that rows need: no padding, no recomputation, and logits only at labels."""
+    config = model.config.get_text_config()
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    tables = {*head.parameters(), *embedding.parameters()}
+    experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
+    active = (getattr(config, "num_experts_per_tok", None) or 1) / experts if experts else 1
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        config = model.config.get_text_config()
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        tables = {*head.parameters(), *embedding.parameters()}
-        experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
-        active = (getattr(config, "num_experts_per_tok", None) or 1) / experts if experts else 1
+    def flops(weight: torch.Tensor) -> int:
+        """Forward, the input's gradient, and the weight's own."""
+        return weight.numel() * (6 if weight.requires_grad else 4)
 
-        def cost(weight: torch.Tensor) -> int:
-            """Forward, the input's gradient, and the weight's own."""
-            return weight.numel() * (6 if weight.requires_grad else 4)
-
-        self._per_label = sum(map(cost, head.parameters()))
-        self._per_token = sum(
-            cost(weight) * (active if ".experts." in name else 1)
-            for name, weight in model.named_parameters()
-            if weight not in tables
-        )
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-        self._per_pair = 12 * getattr(config, "num_hidden_layers", 0) * width
-
-    def flops(self, batch: Batch) -> float:
-        pairs = float((batch.lengths * (batch.lengths + 1)).sum()) / 2
-        return self._per_token * len(batch.tokens) + self._per_label * batch.labels + self._per_pair * pairs
+    per_token = sum(
+        flops(weight) * (active if ".experts." in name else 1)
+        for name, weight in model.get_decoder().named_parameters()
+        if weight not in tables
+    )
+    heads = getattr(config, "num_attention_heads", 0)
+    width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    per_pair = 12 * getattr(config, "num_hidden_layers", 0) * width
+    return Cost(per_token, sum(map(flops, head.parameters())), per_pair)

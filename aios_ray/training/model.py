@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
-from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from aios_ray import folders
@@ -17,7 +16,6 @@ from aios_ray.cache.dataset import Dataset
 from aios_ray.errors import AiosError
 from aios_ray.runs.base_model import DESCRIPTIONS, PICKLES, SAFETENSORS, Origin, check_unchanged
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -56,14 +54,6 @@ def open_model(folder: Path, trust_remote_code: bool) -> PreTrainedModel:
             "start at random. Check that model.name_or_path is a whole causal language model."
         )
     return model
-
-
-def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks, which are sharded and compiled one by one."""
-    layers: list[nn.Module] = []
-    for child in model.children():
-        layers += list(child) if isinstance(child, nn.ModuleList) else layers_of(child)
-    return layers
 
 
 def new_tags(folder: Path, dataset: Dataset) -> dict[int, list[int]]:

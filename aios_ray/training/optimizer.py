@@ -1,32 +1,69 @@
 """AdamW and its schedule."""
 
 import math
+from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor
+from torch.optim.adamw import adamw
 
 from aios_ray.job import TrainSettings
+from aios_ray.training.mesh import local
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_KINDS = ("weight", *_MOMENTS)
 
 
-def adamw(model: nn.Module, train: TrainSettings) -> torch.optim.AdamW:
-    """With its state already made, so that a checkpoint can be read into it, and memory runs out at once."""
-    decayed: list[nn.Parameter] = []
-    spared: list[nn.Parameter] = []
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            is_matrix = weight.ndim > 1 and not name.endswith("bias") and "norm" not in name.lower()
-            (decayed if is_matrix else spared).append(weight)
-    groups = [
-        {"params": decayed, "weight_decay": train.weight_decay},
-        {"params": spared, "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, train.learning_rate, train.betas, train.epsilon, fused=True)
-    for weight in decayed + spared:
-        moments = {moment: torch.zeros_like(weight) for moment in MOMENTS}
-        optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
-    return optimizer
+class AdamW:
+    """torch's fused AdamW on this worker's slices, with clipping folded in.
+
+    The state is made at once, so that a checkpoint can be read into it, and memory runs out before a step.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], train: TrainSettings) -> None:
+        self._weights, self._train = weights, train
+        self.state = {f"weight/{name}": weight for name, weight in weights.items()}
+        """What a checkpoint holds. Weights come first, so that an export reads no moments."""
+        for moment in _MOMENTS:
+            self.state |= {f"{moment}/{name}": torch.zeros_like(weight) for name, weight in weights.items()}
+        # The device idles while an update is launched, and operations on plain tensors launch much faster.
+        self._slices = {name: local(tensor) for name, tensor in self.state.items()}
+        self._gradients: dict[str, Tensor] = {}
+        self._steps = torch.zeros(len(weights), device=next(iter(self._slices.values())).device)
+        self._step_of = dict(zip(weights, self._steps, strict=True))
+
+    def squared_gradient_norm(self) -> Tensor:
+        """Return that of this worker's slices, on the device. `update` applies the same gradients."""
+        found = {name: local(w.grad) for name, w in self._weights.items() if w.grad is not None}
+        self._gradients = {name: gradient for name, gradient in found.items() if gradient.numel()}
+        norms = torch._foreach_norm([*self._gradients.values(), self._steps.new_zeros(1)])
+        return torch.stack(norms).double().square().sum(0, keepdim=True)
+
+    def update(self, step: int, learning_rate: float, grad_norm: float) -> None:
+        train, gradients, self._gradients = self._train, self._gradients, {}
+        excess = (grad_norm + 1e-6) / (train.max_grad_norm or math.inf)
+        divisor = self._steps.new_full((), excess) if excess > 1 else None
+        self._steps.fill_(step - 1)
+        for decayed in (True, False):
+            names = [name for name in gradients if is_decayed(name, self._weights[name]) == decayed]
+            weights, means, squares = ([self._slices[f"{kind}/{n}"] for n in names] for kind in _KINDS)
+            adamw(
+                *(weights, [gradients[name] for name in names], means, squares, []),
+                [self._step_of[name] for name in names],
+                fused=True,
+                grad_scale=divisor,
+                lr=learning_rate,
+                beta1=train.betas[0],
+                beta2=train.betas[1],
+                eps=train.epsilon,
+                weight_decay=train.weight_decay if decayed else 0.0,
+                amsgrad=False,
+                maximize=False,
+            )
+
+
+def is_decayed(name: str, weight: Tensor) -> bool:
+    return weight.ndim > 1 and not name.endswith("bias") and "norm" not in name.lower()
 
 
 def learning_rate(train: TrainSettings, step: int, steps: int) -> float:

@@ -1,7 +1,7 @@
 """One worker's part in an attempt: from the stored run to the exported model."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from msgspec.structs import replace
 
@@ -9,20 +9,27 @@ from aios_ray.batching.feed import held_out
 from aios_ray.batching.plan import Layout, Plan
 from aios_ray.batching.windows import Windows
 from aios_ray.cache.dataset import Dataset
-from aios_ray.runs import checkpoints
+from aios_ray.runs import checkpoints, fit, tuning
 from aios_ray.runs.assignment import Assignment
+from aios_ray.runs.base_model import shape_of
 from aios_ray.runs.journal import Journal, Metrics
 from aios_ray.runs.pin import Pin, library_versions
 from aios_ray.runs.run import LAYOUT, MODEL, PIN, RESULT, Result, now
 from aios_ray.runs.trackers import tracking
 from aios_ray.storage import open_storage
 from aios_ray.training.checkpoint import Saver, resume
+from aios_ray.training.devices import resolve_precision
 from aios_ray.training.export import export
 from aios_ray.training.failures import explained
+from aios_ray.training.fast_paths.choose import DataSizes, PathChooser
 from aios_ray.training.group import Group
-from aios_ray.training.learner import Learner, NotFinite, whole
 from aios_ray.training.loop import train_steps
+from aios_ray.training.mesh import Mesh, whole
+from aios_ray.training.objectives import SupervisedObjective
+from aios_ray.training.parallelize import parallelize
+from aios_ray.training.profiler import profiling
 from aios_ray.training.subject import Subject
+from aios_ray.training.trainer import NotFinite, Trainer
 
 
 def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = lambda: False) -> None:
@@ -32,40 +39,54 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
     """
     job, run, first = assignment.job, assignment.run, group.rank == 0
     train, journal = job.train, Journal(assignment)
-    with explained(job), ExitStack() as stack:
+    chooser = PathChooser(job, run, journal.note)
+    with _stepping_down(assignment, group, chooser), explained(job), ExitStack() as stack:
         if first:
             stack.enter_context(journal)
         pin, layout = run.read(PIN, Pin), run.read(LAYOUT, Layout)
         assert pin and layout and job.model
-        dataset = Dataset.open(run.storage, pin.dataset_key)
+        dataset, eval_dataset = (Dataset.open(run.storage, pin.dataset_key, s) for s in ("train", "eval"))
         plan = Plan(Windows(dataset, train.seed, train.packing), train.global_batch_sequences, layout)
-        evaluation = held_out(Dataset.open(run.storage, pin.dataset_key, "eval"))
-
+        evaluation = held_out(eval_dataset)
         if pin.model.fingerprint:  # Its files are pinned, not its place: the folder may have been moved.
             pin = replace(pin, model=replace(pin.model, name=job.model.name_or_path))
-        subject = Subject.open(run, pin, dataset, job.model.trust_remote_code)
-        learner = Learner(subject.model, train, group, layout.longest_row)
-        for text in [*learner.notes, *_changed_libraries(pin)]:
+
+        precision = resolve_precision(train.precision, group.device)
+        with journal.timed("load"):
+            subject = Subject.open(run, pin, dataset, job.model.trust_remote_code)
+            model = parallelize(
+                subject.model, Mesh.of(group, train), job.with_train(precision=precision).train
+            )
+        with journal.timed("check"):
+            most_tokens = max(dataset.tokens, eval_dataset.tokens)
+            sizes = DataSizes(dataset.max_seq_length, layout.longest_row, most_tokens, layout.steps)
+            batching = chooser.choose(model, shape_of(pin.model), sizes)
+        journal.progress.path = chooser.path
+        trainer = Trainer(model, SupervisedObjective(), batching, train)
+        for text in _changed_libraries(pin):
             journal.note(text)
-        done = resume(run, group, learner.state(), journal.note)
-        for moments in learner.optimizer.state.values():
-            moments["step"].fill_(done)
+        with journal.timed("resume"):
+            done = resume(run, group, trainer.optimizer.state, journal.note)
         if first:
             assignment.check_writer()
             checkpoints.discard_after(run, done)
             journal.begin(done)
         track = stack.enter_context(tracking(train.trackers if first else (), run, pin, done, journal.note))
+        traced_steps = layout.steps - done if train.profile and first else 0
+        step_ended = stack.enter_context(profiling(run, group.device, traced_steps, journal.note))
 
         def record(metrics: Metrics) -> None:
             if first:
                 journal.add(metrics)
                 track(metrics)
+                step_ended()
 
-        saver = Saver(assignment, group, learner.state(), learner.scorer.precision, journal.store_metrics)
+        def told_to_stop() -> bool:
+            return journal.stop_asked or must_stop()
+
+        saver = Saver(assignment, group, trainer.optimizer.state, precision, journal.store_metrics)
         try:
-            done = train_steps(
-                learner, plan, evaluation, done, saver, record, lambda: journal.stop_asked or must_stop()
-            )
+            done = train_steps(trainer, plan, evaluation, done, saver, record, journal.timed, told_to_stop)
         except NotFinite:
             # The first worker to fail ends them all, so none may before the earlier steps are stored.
             saver.wait()
@@ -74,13 +95,27 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
             raise
         if done < layout.steps:
             return
+        chooser.path = None  # Smaller passes would not help an export.
         if first:
             run.storage.delete_folder(run.key(MODEL))
-        dtype = learner.scorer.precision if train.export_dtype == "auto" else train.export_dtype
-        export(subject, whole, done, dtype, open_storage(run.url(MODEL)) if first else None)
+        dtype = precision if train.export_dtype == "auto" else train.export_dtype
+        with journal.timed("export"):
+            export(subject, whole, done, dtype, open_storage(run.url(MODEL)) if first else None)
         if first:
             assignment.check_writer()
             run.write(RESULT, Result(done, now()))
+
+
+@contextmanager
+def _stepping_down(assignment: Assignment, group: Group, chooser: PathChooser) -> Iterator[None]:
+    """The worker that runs out of memory lowers the limit itself, since under torchrun no driver hears it."""
+    try:
+        yield
+    except fit.OutOfMemory as error:
+        setup = tuning.setup_of(assignment.job, group.size, group.device.type == "cuda")
+        if chooser.path and (retry := fit.step_down(assignment.run, assignment.job, setup, chooser.path)):
+            raise retry from error
+        raise
 
 
 def _changed_libraries(pin: Pin) -> list[str]:

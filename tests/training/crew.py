@@ -100,15 +100,15 @@ def _work(group, assignment, faults):
 
 @contextmanager
 def before_step(action):
-    from aios_ray.training.learner import Learner
+    from aios_ray.training.trainer import Trainer
 
-    learn = Learner.learn
+    take_step = Trainer.step
 
-    def acting(learner, batch, step, rate):
-        action(learner, step)
-        return learn(learner, batch, step, rate)
+    def acting(trainer, batch, step, *others):
+        action(trainer, step)
+        return take_step(trainer, batch, step, *others)
 
-    with mock.patch.object(Learner, "learn", acting):
+    with mock.patch.object(Trainer, "step", acting):
         yield
 
 
@@ -127,7 +127,7 @@ def crash_at(fatal, group):
 
     save = Saver.save
 
-    def crash(_learner, step):
+    def crash(_trainer, step):
         if step == fatal:
             raise Interruption("crashed")
 
@@ -139,9 +139,12 @@ def crash_at(fatal, group):
 
 
 def spoil_at(fatal, group):
-    def spoil(learner, step):
+    def spoil(trainer, step):
         if step == fatal and group.rank == group.size - 1:
-            next(learner.scorer.model.get_output_embeddings().parameters()).data[:] = float("inf")
+            from aios_ray.training.mesh import local
+
+            trainer.model.drop_copies()
+            local(trainer.model.weights["lm_head.weight"])[:] = float("inf")
 
     return before_step(spoil)
 
@@ -153,7 +156,7 @@ def hang_at(fatal, seconds, group):
 def exhaust_memory(group):
     import torch
 
-    return before_step(lambda learner, _: torch.empty(1 << 60, dtype=torch.uint8, device=group.device))
+    return before_step(lambda *_: torch.empty(1 << 60, dtype=torch.uint8, device=group.device))
 
 
 def have_a_bug(group):
@@ -197,7 +200,9 @@ def memory_to_load_and_export(group, run, pin, train):
 
     from aios_ray.cache.dataset import Dataset
     from aios_ray.storage import open_storage
-    from aios_ray.training import export, learner
+    from aios_ray.training import export
+    from aios_ray.training.mesh import Mesh, whole
+    from aios_ray.training.parallelize import parallelize
     from aios_ray.training.subject import Subject
 
     def private():
@@ -222,17 +227,12 @@ def memory_to_load_and_export(group, run, pin, train):
 
     def load():
         subject = Subject.open(run, pin, Dataset.open(run.storage, pin.dataset_key), False)
-        # Gradients and optimizer state come after the load, and are sharded like the weights.
-        with (
-            mock.patch.object(learner, "adamw"),
-            mock.patch.object(learner, "probe", return_value=([], False)),
-        ):
-            return subject, learner.Learner(subject.model, train, group, 8)
+        return subject, parallelize(subject.model, Mesh.of(group, train), train)
 
     (subject, _), loading = peak_of(load)
     target = open_storage(run.url("measured")) if group.rank == 0 else None
     with mock.patch.object(export, "SHARD_BYTES", 16 << 20):
-        _, exporting = peak_of(lambda: export.export(subject, learner.whole, 1, "fp32", target))
+        _, exporting = peak_of(lambda: export.export(subject, whole, 1, "fp32", target))
     return loading, exporting
 
 
@@ -247,18 +247,6 @@ def trace_only(group):
     with torch.compiler.set_stance(force_backend="aot_eager"):
         yield
     assert counters["stats"]["unique_graphs"], "nothing was compiled"
-
-
-def check_gradients_are_held_once(group):
-    """From the second step on, every gradient lies in one of DDP's few buckets."""
-
-    def check(learner, step):
-        homes = {
-            w.grad.untyped_storage().data_ptr() for w in learner.scorer.parameters() if w.grad is not None
-        }
-        assert step == 1 or 1 <= len(homes) <= 2
-
-    return before_step(check)
 
 
 def set_environment(group, variables):

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from aios_ray.training.attention import BY_ROW
+from aios_ray.training.scorer import Scorer
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from aios_ray.batching.batch import Batch
@@ -10,9 +12,7 @@ from aios_ray.batching.shares import micro_batch
 from aios_ray.job.train import LoraSettings
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.memory import layer_bytes
-from aios_ray.training.attention import BY_ROW
 from aios_ray.training.lora import add_adapters
-from aios_ray.training.scorer import Scorer
 
 HIDDEN, MLP = 64, 224
 

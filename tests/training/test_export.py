@@ -129,7 +129,7 @@ def test_promoted_tags_start_as_the_mean_of_their_pieces(crew, job, model, think
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_an_adapter_carries_its_trained_tags(crew, job, model, thinking, family):
-    small = partial(set_constants, {"aios_ray.training.scorer._CPU_LOGITS_PER_CHUNK": 384 * 7})
+    small = partial(set_constants, {"aios_ray.runs.memory._CPU_LOGITS_PER_CHUNK": 384 * 7})
     made = job(*thinking, "model.lora.rank=2", family=family, workers=2, strategy="fsdp")
     trained = crew.train(made, small)
     merged = load(folder_of(trained))

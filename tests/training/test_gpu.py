@@ -4,13 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+from aios_ray.training.attention import attend, row_arguments
 
 from aios_ray.errors import AiosError
 from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
-from aios_ray.training.attention import attend, row_arguments
 from aios_ray.training.meter import peak_flops
 from tests.support import aios_json
 from tests.training.crew import Crew, exhaust_memory, stop_after

@@ -7,10 +7,10 @@ import pytest
 from aios_ray import open_dataset
 from aios_ray.runs.history import read_history
 from aios_ray.runs.journal import read_metrics
-from tests.training.crew import check_gradients_are_held_once, set_constants, trace_only
+from tests.training.crew import set_constants, trace_only
 from tests.training.reference import assert_follows, curve, held_out_losses, load, plain_loop
 
-SMALL_CHUNKS = partial(set_constants, {"aios_ray.training.scorer._CPU_LOGITS_PER_CHUNK": 384 * 7})
+SMALL_CHUNKS = partial(set_constants, {"aios_ray.runs.memory._CPU_LOGITS_PER_CHUNK": 384 * 7})
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +33,6 @@ def test_any_workers_follow_a_plain_loop(crew, job, expected, strategy, workers,
 def test_saving_memory_changes_nothing(crew, job, expected, strategy):
     made = job(workers=2, strategy=strategy, activation_checkpointing=True)
     assert_follows(crew.train(made, SMALL_CHUNKS), expected)
-
-
-def test_ddp_accumulates_in_its_own_buckets(crew, job, expected):
-    assert_follows(crew.train(job(workers=2), check_gradients_are_held_once), expected)
 
 
 @pytest.mark.parametrize("saving", [{}, {"strategy": "fsdp", "activation_checkpointing": True}])

@@ -1,0 +1,126 @@
+"""Attention within each row of a packed line, at a cost that follows the rows and not the line.
+
+Stock attention keeps packed rows apart with a mask of the line's length squared, and computes all of it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from aios_ray.training.compute.attention_kernels import CPU_FLASH, packed_attention, window_mask
+from aios_ray.training.devices import to_device
+
+BY_ROW = "aios_by_row"
+"""The name under which transformers knows `attend`."""
+SDPA_BY_ROW = "sdpa_by_row"
+"""The kernel that always works: one call of torch's own attention for each row, which is never compiled."""
+
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+
+
+class AttentionCall(NamedTuple):
+    """What a layer asked of `attend`."""
+
+    query: Tensor
+    key: Tensor
+    window: int | None
+    dropout: float
+    supported: bool
+
+
+_observers: list[Callable[[AttentionCall], None]] = []
+
+
+@contextmanager
+def observing(observer: Callable[[AttentionCall], None]) -> Iterator[None]:
+    """Show each call of `attend` to `observer`.
+
+    An unsupported call then gives nonsense in place of an error, which would leave FSDP in mid-pass.
+    """
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.pop()
+
+
+def row_arguments(lengths: NDArray[np.int64], kernel: str, device: torch.device) -> dict[str, Any]:
+    """Return what the model must hand on to `attend`. The shapes depend only on the line's length."""
+    padded = np.pad(lengths.astype(np.int32), (1, lengths.sum() - len(lengths)))
+    return {
+        "row_lengths": torch.from_numpy(padded[1:].copy()),
+        "row_bounds": to_device(torch.from_numpy(padded.cumsum(dtype=np.int32)), device),
+        "row_kernel": kernel,
+    }
+
+
+def is_fusable(kernel: str, size: int, dropout: float) -> bool:
+    """Whether `kernel` takes heads of this size, and this dropout."""
+    return kernel != SDPA_BY_ROW and not dropout and (kernel == CPU_FLASH or (size <= 256 and size % 8 == 0))
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **given: Any,
+) -> tuple[Tensor, None]:
+    """Take `[1, heads, tokens, size]` and give `[1, tokens, heads, size]`, as transformers expects."""
+    size, value_size = query.shape[-1], value.shape[-1]
+    supported = (
+        "row_lengths" in given
+        and attention_mask is None
+        and getattr(module, "is_causal", True)
+        and all(given.get(name) is None for name in _UNSUPPORTED)
+    )
+    for observer in _observers:
+        observer(AttentionCall(query, key, sliding_window, dropout, supported))
+        if not supported:
+            return value.new_zeros(query.shape[0], query.shape[2], query.shape[1], value_size), None
+    assert supported, "the check at start-up admits only models that ask for nothing else"
+    lengths, kernel = given["row_lengths"], given["row_kernel"]
+    if value_size > size or not is_fusable(kernel, size, dropout):
+        return _row_by_row(query, key, value, lengths, dropout, scaling, sliding_window), None
+    if value_size < size:
+        value = pad(value, (0, size - value_size))
+    # Autocast does not reach into the operator, and some rotary embeddings leave query and key in fp32.
+    parts = [part[0].transpose(0, 1).to(value.dtype).contiguous() for part in (query, key, value)]
+    output, _ = packed_attention(*parts, lengths, given["row_bounds"], kernel, scaling, sliding_window or 0)
+    return output[None, ..., :value_size], None
+
+
+@torch.compiler.disable
+def _row_by_row(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: Tensor,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    if query.is_cuda:  # There, only the flash kernel takes grouped heads; the others would fall back.
+        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+    rows, outputs = lengths[lengths > 0].tolist(), []
+    for q, k, v in zip(*(part.split(rows, 2) for part in (query, key, value)), strict=True):
+        mask = window_mask(q.shape[2], window, q.device)
+        output = scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
+        )
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, 1)
+
+
+AttentionInterface.register(BY_ROW, attend)

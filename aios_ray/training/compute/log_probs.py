@@ -1,0 +1,73 @@
+"""A causal language model as a function from a micro-batch to its labels' log-probabilities."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from aios_ray.batching.shares import MicroBatch
+from aios_ray.training.compute.attention import BY_ROW, SDPA_BY_ROW, row_arguments
+from aios_ray.training.compute.compiling import Compiler
+from aios_ray.training.compute.layers import LayerForward, layers_of
+from aios_ray.training.compute.output_layer import ChunkedOutputLayer, picked_log_probs
+from aios_ray.training.devices import autocast, to_device
+
+
+class LogProbModel(nn.Module):
+    """The module that FSDP wraps, so that the output layer runs inside its forward pass.
+
+    It starts on the slowest, plainest path. `fast_paths` turns on what proves to give the same result.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, precision: str, logits_per_chunk: int
+    ) -> None:
+        super().__init__()
+        self.model, self.device, self.precision = model, device, precision
+        self.config = model.config.get_text_config()
+        self.compiler = Compiler()
+        text_layers = layers_of(model.get_decoder()) or layers_of(model)
+        self.layers = [LayerForward(layer, self.compiler) for layer in text_layers]
+        self.output_layer = ChunkedOutputLayer(model, precision, logits_per_chunk, self.compiler)
+        self.chunks = False
+        """Whether `output_layer` makes the logits, in place of the model itself."""
+        self.packs = False
+        """Whether the model is told positions, as it must be if rows share a line."""
+        self.kernel = SDPA_BY_ROW
+        model.get_input_embeddings().register_forward_hook(_require_gradient)
+
+    @property
+    def attends_by_row(self) -> bool:
+        return bool(self.config._attn_implementation == BY_ROW)
+
+    def forward(self, micro: MicroBatch, uniform_gradient: bool = False) -> Tensor:
+        """Return the log-probability of each label, in fp32. `ChunkedOutputLayer` explains the flag."""
+        input_ids, position_ids, positions, targets = (
+            to_device(torch.from_numpy(array), self.device)
+            for array in (micro.input_ids, micro.position_ids, micro.positions, micro.targets)
+        )
+        extra: dict[str, Any] = {"position_ids": position_ids} if self.packs else {}
+        if self.attends_by_row:
+            extra |= row_arguments(micro.lengths, self.kernel, self.device)
+        labelled = []
+
+        def intercept(_head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            """Take the labelled states, and leave the model's own output layer next to nothing to do."""
+            states = inputs[0].flatten(0, -2)
+            labelled.append(states.index_select(0, positions))
+            return (states[:1] if self.chunks else labelled[0]).unsqueeze(0)
+
+        head = self.model.get_output_embeddings()
+        with autocast(self.device, self.precision), head.register_forward_pre_hook(intercept):
+            # A cache, or any attention mask, would let packed rows see each other.
+            logits = self.model(input_ids=input_ids, use_cache=False, **extra).logits
+        if self.chunks:
+            return self.output_layer(labelled[0], targets, uniform_gradient)
+        return picked_log_probs(logits[0], targets)
+
+
+def _require_gradient(_embedding: nn.Module, _inputs: Any, output: Tensor) -> Tensor | None:
+    """Over a frozen embedding the first layer would differ from the rest, and need a graph of its own."""
+    frozen = torch.is_grad_enabled() and not output.requires_grad
+    return output.requires_grad_().clone() if frozen else None

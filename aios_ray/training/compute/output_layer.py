@@ -1,0 +1,117 @@
+"""The log-probabilities of labels, with the logits of only a chunk of them in memory at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from aios_ray.training.compute.compiling import Compilable, Compiler
+from aios_ray.training.devices import autocast
+
+
+def softmax_errors(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each target's log-probability, and the gradient of its negative with respect to the logits.
+
+    That gradient is each token's probability, less one at the target. Autograd would fill and read two more
+    tensors of the logits' size to find it.
+    """
+    log_probs = logits.log_softmax(-1, torch.float32)
+    picked = log_probs.gather(1, targets[:, None])
+    errors = log_probs.exp_().to(logits.dtype).scatter_(1, targets[:, None], picked.expm1().to(logits.dtype))
+    return picked[:, 0], errors
+
+
+class ChunkedOutputLayer:
+    def __init__(
+        self, model: PreTrainedModel, precision: str, logits_per_chunk: int, compiler: Compiler
+    ) -> None:
+        self._head, self._config = model.get_output_embeddings(), model.config.get_text_config()
+        self._precision, self._compiler = precision, compiler
+        self._compiled_errors = Compilable(softmax_errors, compiler)
+        self._rows = max(2, logits_per_chunk // self._config.vocab_size)
+
+    def __call__(self, states: Tensor, targets: Tensor, uniform_gradient: bool) -> Tensor:
+        """Return the log-probability of each target, given the state before it.
+
+        `uniform_gradient` promises that all of them will get the same gradient, as in a sum. The output
+        layer's own gradient can then be taken at once; otherwise the backward pass makes the logits again.
+        """
+        if not torch.is_grad_enabled():
+            chunks = self._chunks(states, targets)
+            return torch.cat([picked_log_probs(self._logits(chunk), wanted) for chunk, wanted in chunks])
+        weights = [weight for weight in self._head.parameters() if weight.requires_grad]
+        return _LogProbs.apply(self, uniform_gradient or not weights, targets, states, *weights)
+
+    def gradients(
+        self, states: Tensor, targets: Tensor, weights: tuple[Tensor, ...], scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Return the log-probabilities, and the gradients of minus their sum, each times its scale."""
+        log_probs, of_states = [], []
+        of_weights: list[Tensor] = []
+        for number, (chunk, wanted) in enumerate(self._chunks(states.detach(), targets)):
+            with torch.enable_grad():
+                logits = self._logits(chunk.requires_grad_())
+            picked, errors = self._errors(logits.detach(), wanted)
+            if scales is not None:
+                errors *= scales.split(self._rows)[number][:, None]
+            of_chunk, *parts = torch.autograd.grad(logits, [chunk, *weights], errors, materialize_grads=True)
+            log_probs.append(picked)
+            of_states.append(of_chunk)
+            of_weights = list(map(Tensor.add_, of_weights, parts)) or [part.float() for part in parts]
+            del logits, errors, parts  # Before the next chunk's are made.
+        return torch.cat(log_probs), torch.cat(of_states), of_weights
+
+    def _chunks(self, states: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(states.split(self._rows), targets.split(self._rows), strict=True)
+
+    def _errors(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """One graph serves any number of labels but 0 and 1, and is tuned for a full chunk."""
+        if len(targets) < 2 or not self._compiler.enabled:
+            return softmax_errors(logits, targets)
+        targets = targets.clone()  # Or its place among all targets would be a part of the graph.
+        for tensor in (logits, targets):
+            torch._dynamo.mark_dynamic(tensor, 0, hint_override=self._rows)
+        return self._compiled_errors(logits, targets)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        with autocast(states.device, self._precision):
+            logits = self._head(states)
+        if scale := getattr(self._config, "logit_scale", None):
+            logits = logits * scale
+        if divisor := getattr(self._config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+
+def picked_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
+    return logits.log_softmax(-1, torch.float32).gather(1, targets[:, None])[:, 0]
+
+
+class _LogProbs(torch.autograd.Function):
+    """Keeps no logits for the backward pass: either their gradients, or what it takes to make them again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, layer: ChunkedOutputLayer, at_once: bool, targets: Tensor, states: Tensor, *weights: Tensor
+    ) -> Tensor:
+        ctx.layer, ctx.at_once = layer, at_once
+        if not at_once:
+            ctx.save_for_backward(states, targets, *weights)
+            return layer(states, targets, False)
+        log_probs, of_states, of_weights = layer.gradients(states, targets, weights)
+        ctx.save_for_backward(of_states, *of_weights)
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.at_once:
+            states, targets, *weights = ctx.saved_tensors
+            _, of_states, of_weights = ctx.layer.gradients(states, targets, tuple(weights), -gradient)
+            return None, None, None, of_states, *of_weights
+        of_states, *of_weights = ctx.saved_tensors
+        common = -gradient[:1].sum()  # Zero if there are no labels.
+        return None, None, None, of_states.mul_(-gradient[:, None]), *(w.mul_(common) for w in of_weights)

@@ -1,0 +1,117 @@
+"""Whether a row gives the same wherever it lies in a line, and whatever shares its pass.
+
+Llama 4's attention temperature follows the place in the line, and Phi-3's rotary frequencies follow the
+longest row of the pass. Such effects are a few percent, and the rounding of a whole model in bf16 would hide
+them. So a short row runs alone, and the input of every module is recorded. Then copies of the row fill a line
+of the real length. At each module, every copy's input is compared with the record and replaced by it, so that
+what differs is the effect of one module, and never rounding that has added up.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aios_ray.batching.batch import Batch
+from aios_ray.batching.shares import MicroBatch, micro_batch
+from aios_ray.training.compute.attention import AttentionCall, observing
+from aios_ray.training.compute.log_probs import LogProbModel
+from aios_ray.training.fast_paths.trials import made_up_rows
+from aios_ray.training.parallelize import ParallelModel
+
+_ROW = 13
+"""A prime, so that a boundary at a round offset cuts through a copy."""
+_TOLERANCE = {"fp32": 1e-4, "bf16": 0.02}
+_OUTLIERS = 2
+"""Tokens of a copy that may differ, since rounding can tip a router between two experts."""
+
+Visit = Callable[[object, Tensor], Tensor]
+
+
+class OffsetCheck:
+    def __init__(self, parallel: ParallelModel, longest_row: int) -> None:
+        self._model, self._group = parallel.log_probs, parallel.mesh.group
+        self._longest_row, self._length = longest_row, min(_ROW, longest_row)
+        self._row = made_up_rows(self._model, [self._length]).tokens
+        self._records: dict[object, list[Tensor]] = defaultdict(list)
+        self._run(self._copies(self._length), self._record)
+
+    def depends_on_longer_rows(self) -> bool:
+        """Whether a row changes when the pass also holds the last position of the longest row."""
+        line = self._copies(self._length + 1)
+        line.position_ids[0, -1] = self._longest_row - 1
+        packs, self._model.packs = self._model.packs, True
+        try:
+            return self._first_change(line) is not None
+        finally:
+            self._model.packs = packs
+
+    def longest_safe_line(self, tokens: int) -> int:
+        """Return `tokens`, or else the offset in a line that long from which a row is changed."""
+        offset = self._first_change(self._copies(tokens)) if tokens > self._length else None
+        return tokens if offset is None else offset
+
+    def _copies(self, tokens: int) -> MicroBatch:
+        lengths = np.minimum(np.arange(tokens, 0, -self._length), self._length)
+        batch = Batch.empty(lengths, np.array([0, len(lengths)]))
+        batch = replace(batch, tokens=np.resize(self._row, tokens))
+        return micro_batch(batch, np.arange(len(lengths)), True)
+
+    def _record(self, site: object, tensor: Tensor) -> Tensor:
+        self._records[site].append(tensor.clone())
+        return tensor
+
+    def _first_change(self, line: MicroBatch) -> int | None:
+        """Return the offset of the first token that differs, in the first copy that is changed."""
+        tokens, length = line.input_ids.size, self._length
+        compared = length if tokens == length + 1 else tokens
+        pending = {site: iter(records) for site, records in self._records.items()}
+        changed = torch.zeros(-(-compared // length), length, dtype=torch.bool, device=self._model.device)
+
+        def compare(site: object, tensor: Tensor) -> Tensor:
+            record = next(pending.get(site, iter(())), None)
+            if record is None or record.shape[2:] != tensor.shape[2:]:
+                return tensor
+            expected = record[:, torch.arange(tokens, device=tensor.device) % length]
+            error = (tensor - expected).flatten(2).norm(dim=2)[0, :compared]
+            allowed = _TOLERANCE[self._model.precision] * expected.flatten(2).norm(dim=2)[0, :compared]
+            changed.view(-1)[:compared] |= error > allowed
+            return expected
+
+        self._run(line, compare)
+        counted = (changed & (changed.sum(1, keepdim=True) > min(_OUTLIERS, length - 1))).flatten().nonzero()
+        first = int(self._group.table([int(counted[0]) if len(counted) else tokens]).min())
+        return first if first < tokens else None
+
+    @torch.no_grad()
+    def _run(self, line: MicroBatch, visit: Visit) -> None:
+        with _visiting(self._model, line.input_ids.size, visit):
+            self._model(line)
+
+
+@contextmanager
+def _visiting(model: LogProbModel, tokens: int, visit: Visit) -> Iterator[None]:
+    """Pass each `[1, tokens, size]` input of the layers' modules through `visit`, and show it queries too."""
+
+    def through(module: nn.Module, place: int | str, value: Any) -> Any:
+        is_states = isinstance(value, Tensor) and value.is_floating_point() and value.ndim == 3
+        return visit((module, place), value) if is_states and value.shape[:2] == (1, tokens) else value
+
+    def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        seen = partial(through, module)
+        return tuple(map(seen, range(len(args)), args)), {name: seen(name, v) for name, v in kwargs.items()}
+
+    def at_attention(call: AttentionCall) -> None:
+        visit("query", call.query.transpose(1, 2))
+        visit("key", call.key.transpose(1, 2))
+
+    with observing(at_attention), ExitStack() as hooks:
+        for module in (module for forward in model.layers for module in forward.layer.modules()):
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+        yield

@@ -1,0 +1,85 @@
+"""Whether short rows give the same with chunked logits, with attention by row, and packed into one line."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from aios_ray.batching.shares import MicroBatch, micro_batch
+from aios_ray.training.compute.attention import BY_ROW, AttentionCall, observing
+from aios_ray.training.fast_paths.kernels import choose_kernel
+from aios_ray.training.fast_paths.trials import TOLERANCE, Trial, differs, made_up_rows, run_trial
+from aios_ray.training.parallelize import ParallelModel
+
+_LENGTHS = (7, 9, 9)
+
+
+def try_packing(parallel: ParallelModel, longest_row: int) -> Iterator[str]:
+    """Turn on each of the three that gives the model's own result, and yield a message for each other."""
+    model, group = parallel.log_probs, parallel.mesh.group
+    batch = made_up_rows(model, _LENGTHS)
+    batch.predicted[: _LENGTHS[0]] = False
+    apart, packed = micro_batch(batch, np.array([1, 2]), False), micro_batch(batch, np.arange(3), True)
+
+    reference = run_trial(parallel, apart)
+    model.chunks = True
+    # In bf16, each way may round a logit to the next number.
+    tolerance = 1e-5 if model.precision == "fp32" else 2e-3
+    model.chunks = not group.any(
+        differs(run_trial(parallel, apart).log_probs, reference.log_probs, tolerance)
+    )
+    if not model.chunks:
+        yield "This model shapes its logits in its own way, so they are not chunked."
+
+    model.packs, stock = True, model.config._attn_implementation
+    calls = _calls_by_row(parallel, packed, longest_row)
+    if not group.any(not calls):
+        messages = list(choose_kernel(parallel, calls, longest_row))
+        if _isolates(parallel, packed, reference):
+            yield from messages
+            return
+    if model.attends_by_row:
+        model.model.set_attn_implementation(stock)
+    model.packs = _isolates(parallel, packed, reference)
+    if model.packs:
+        yield f"This model needs its own attention ({stock}), which is slower on long sequences."
+    else:
+        yield (
+            f"{model.config.model_type} lets packed rows see each other, so it is trained unpacked: "
+            "each step has the same rows, computed apart."
+        )
+
+
+def _calls_by_row(parallel: ParallelModel, packed: MicroBatch, longest_row: int) -> list[AttentionCall]:
+    """Switch to attention by row, and return its calls in training. There are none if the model needs a mask.
+
+    Without one, only a window that the model passes on is kept.
+    """
+    model, config = parallel.log_probs, parallel.log_probs.config
+    chunk = getattr(config, "attention_chunk_size", None)
+    if not (model.model.is_backend_compatible() and model.model._supports_sdpa):
+        return []
+    if chunk and chunk < longest_row:
+        return []
+    model.model.set_attn_implementation(BY_ROW)
+    calls: list[AttentionCall] = []
+    with observing(calls.append):
+        model.train()
+        run_trial(parallel, packed)
+        model.eval()
+    window = getattr(config, "sliding_window", None)
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if window and slides and window < longest_row and window not in [call.window for call in calls]:
+        return []
+    return calls if all(call.supported for call in calls) else []
+
+
+def _isolates(parallel: ParallelModel, packed: MicroBatch, reference: Trial) -> bool:
+    """Whether the last rows give the same as alone, and owe nothing at all to the first.
+
+    Rounding can hide a small leak from the comparison, but the gradient across a boundary is exactly zero.
+    """
+    found = run_trial(parallel, packed, backward=True)
+    leaks = bool(torch.any(found.gradient[: _LENGTHS[0]]))
+    tolerance = TOLERANCE[parallel.log_probs.precision]
+    return not parallel.mesh.group.any(leaks or differs(found.states, reference.states, tolerance))

@@ -1,0 +1,36 @@
+"""What is trained for: the loss, as a function of the labels' log-probabilities."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from aios_ray.batching.batch import Batch
+from aios_ray.batching.shares import MicroBatch
+
+LOSS = "loss"
+
+
+class Objective(Protocol):
+    uniform_gradient: bool
+    """Whether all log-probabilities get the same gradient, which spares the output layer a second pass."""
+
+    def count(self, batch: Batch) -> int:
+        """Return what the sums over `batch` are divided by, whoever computes which part of it."""
+
+    def terms(self, log_probs: Tensor, micro: MicroBatch) -> dict[str, Tensor]:
+        """Return sums over one micro-batch, always under the same names.
+
+        The one named `loss` is minimized, and all are recorded. Filler has no labels, and must add nothing.
+        """
+
+
+class SupervisedObjective:
+    """The mean negative log-likelihood of all labels."""
+
+    uniform_gradient = True
+
+    def count(self, batch: Batch) -> int:
+        return batch.labels
+
+    def terms(self, log_probs: Tensor, micro: MicroBatch) -> dict[str, Tensor]:
+        return {LOSS: -log_probs.sum()}
