@@ -6,11 +6,10 @@ import numpy as np
 import torch
 
 from aios_ray.batching.shares import MicroBatching, micro_batch
-from aios_ray.training.fast_paths.trials import TOLERANCE, differs, made_up_rows, run_trial
+from aios_ray.training.fast_paths.trials import made_up_rows, run_trial
 from aios_ray.training.parallelize import ParallelModel
 
 _LENGTHS = (24, 16)
-_GRADIENT_TOLERANCE = {"fp32": 1e-2, "bf16": 0.4}
 
 
 def try_compiling(parallel: ParallelModel, batching: MicroBatching, longest_row: int) -> Iterator[str]:
@@ -31,12 +30,7 @@ def try_compiling(parallel: ParallelModel, batching: MicroBatching, longest_row:
     if not model.training:
         model.train()
         run_trial(parallel, real, backward=True)
-    tolerance, gradient = TOLERANCE[model.precision], found.gradient[: len(expected.gradient)]
-    wrong = (
-        differs(found.states, expected.states, tolerance)
-        or differs(found.log_probs, expected.log_probs, tolerance)
-        or differs(gradient, expected.gradient, _GRADIENT_TOLERANCE[model.precision])
-    )
+    wrong = found.differs_from(expected, model.precision)
     failure = compiler.failure or ("the compiled model gives another result" if wrong else None)
     if failure := next(filter(None, group.gathered(failure)), None):
         compiler.enabled = False

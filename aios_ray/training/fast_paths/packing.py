@@ -8,7 +8,7 @@ import torch
 from aios_ray.batching.shares import MicroBatch, micro_batch
 from aios_ray.training.compute.attention import BY_ROW, AttentionCall, observing
 from aios_ray.training.fast_paths.kernels import choose_kernel
-from aios_ray.training.fast_paths.trials import TOLERANCE, Trial, differs, made_up_rows, run_trial
+from aios_ray.training.fast_paths.trials import Trial, differs, made_up_rows, run_trial
 from aios_ray.training.parallelize import ParallelModel
 
 _LENGTHS = (7, 9, 9)
@@ -81,5 +81,5 @@ def _isolates(parallel: ParallelModel, packed: MicroBatch, reference: Trial) -> 
     """
     found = run_trial(parallel, packed, backward=True)
     leaks = bool(torch.any(found.gradient[: _LENGTHS[0]]))
-    tolerance = TOLERANCE[parallel.log_probs.precision]
-    return not parallel.mesh.group.any(leaks or differs(found.states, reference.states, tolerance))
+    wrong = found._replace(gradient=reference.gradient).differs_from(reference, parallel.log_probs.precision)
+    return not parallel.mesh.group.any(leaks or wrong)

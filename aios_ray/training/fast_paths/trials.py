@@ -13,8 +13,8 @@ from aios_ray.batching.shuffle import noise
 from aios_ray.training.compute.log_probs import LogProbModel
 from aios_ray.training.parallelize import ParallelModel
 
-TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
-"""How far rounding may move the states that a whole model ends with."""
+_TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
+_GRADIENT_TOLERANCE = {"fp32": 1e-2, "bf16": 0.4}
 
 
 class Trial(NamedTuple):
@@ -23,6 +23,15 @@ class Trial(NamedTuple):
     """What the output layer got, for the tokens that predict a label."""
     gradient: Tensor
     """Of the sum of `log_probs`, for each token's embedding. Empty if there was no backward pass."""
+
+    def differs_from(self, expected: "Trial", precision: str) -> bool:
+        """Whether by more than rounding. Filler at the end of this trial's line does not count."""
+        gradient = self.gradient[: len(expected.gradient)]
+        return (
+            _tokens_differ(self.states, expected.states, precision, _TOLERANCE[precision])
+            or differs(self.log_probs, expected.log_probs, _TOLERANCE[precision])
+            or _tokens_differ(gradient, expected.gradient, precision, _GRADIENT_TOLERANCE[precision])
+        )
 
 
 def made_up_rows(model: LogProbModel, lengths: Sequence[int]) -> Batch:
@@ -53,7 +62,7 @@ def run_trial(parallel: ParallelModel, micro: MicroBatch, backward: bool = False
         ),
     ):
         log_probs = model(micro, True)
-    gradient = torch.empty(0)
+    gradient = torch.empty(0, device=model.device)
     if backward:
         # The weights' own gradients are most of the work, and only FSDP's hooks need them.
         log_probs.sum().backward(inputs=None if parallel.units else embedded[:1])
@@ -61,6 +70,14 @@ def run_trial(parallel: ParallelModel, micro: MicroBatch, backward: bool = False
         assert embedded[0].grad is not None
         gradient = embedded[0].grad.flatten(0, -2).float()
     return Trial(log_probs.detach(), states[0].flatten(0, -2)[micro.positions].float(), gradient)
+
+
+def _tokens_differ(found: Tensor, expected: Tensor, precision: str, tolerance: float) -> bool:
+    """In bf16, whether most do: in a real model, rounding alone can double a single token's gradient."""
+    if precision == "fp32" or not len(expected):
+        return differs(found, expected, tolerance)
+    close = (found - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)
+    return not bool(close.float().mean() > 0.5 and found.isfinite().all())
 
 
 def differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
