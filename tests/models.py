@@ -41,6 +41,15 @@ FAMILIES = {
         "moe_intermediate_size": 16,
     },
     "granite": {**_COMMON, "logits_scaling": 4.0},
+    "phi3": _COMMON,
+    "llama4_text": {
+        **_COMMON,
+        "head_dim": 8,
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 2,
+        "no_rope_layer_interval": 2,
+        "max_position_embeddings": 4096,
+    },
     # These two let packed rows see each other: one through its attention, one through a convolution.
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "lfm2": {**_COMMON, "layer_types": ["conv", "full_attention"], "block_multiple_of": 16},

@@ -22,7 +22,8 @@ from aios_ray.runs import checkpoints, fit, tuning
 from aios_ray.runs.assignment import Assignment, Interruption, Unreachable, may_pass
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.history import read_history
-from aios_ray.runs.run import Run
+from aios_ray.runs.journal import Progress
+from aios_ray.runs.run import PROGRESS, Run
 from aios_ray.storage import StorageError
 from aios_ray.storage.lease import Ticket
 
@@ -146,11 +147,10 @@ def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Place
 
 
 def _step_down(ready: Ready) -> fit.SteppedDown | None:
-    last = read_history(ready.run).attempts[-1]
-    if not last.path or last.last_step == ready.steps:
+    last, progress = read_history(ready.run).attempts[-1], ready.run.read(PROGRESS, Progress)
+    if not progress or progress.attempt != last.id:
         return None
-    setup = tuning.setup_of(ready.job, last.workers, last.device == "GPU")
-    return fit.step_down(ready.run, ready.job, setup, last.path)
+    return fit.step_down(ready.run, ready.job, last.workers, last.device == "GPU", progress)
 
 
 def attempt(ready: Ready, workers: int, device: str, launch: Callable[[Assignment], None]) -> None:

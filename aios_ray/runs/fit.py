@@ -8,7 +8,7 @@ from aios_ray.job import Job
 from aios_ray.runs import tuning
 from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.base_model import Shape
-from aios_ray.runs.history import ComputePath
+from aios_ray.runs.journal import Progress
 from aios_ray.runs.memory import H100_BYTES, MemoryEstimate, PassSize, Workload
 from aios_ray.runs.run import Run
 
@@ -70,10 +70,12 @@ def out_of_memory(job: Job) -> OutOfMemory:
     return OutOfMemory(f"A worker ran out of memory. {_advice(job)}")
 
 
-def step_down(run: Run, job: Job, setup: str, path: ComputePath) -> SteppedDown | None:
-    """Have the next attempt take less memory than `path` did. Return None if the settings allow no less."""
-    failed = PassSize(path.micro_batch_sequences, path.recomputed_layers)
-    lower = tuning.lower_limit(run, job, setup, failed, path.layers)
+def step_down(run: Run, job: Job, workers: int, gpus: bool, failed: Progress) -> SteppedDown | None:
+    """Have the next attempt take less memory than the failed one. Return None if that cannot help."""
+    if (path := failed.path) is None or failed.exporting:
+        return None
+    size = PassSize(path.micro_batch_sequences, path.recomputed_layers)
+    lower = tuning.lower_limit(run, job, tuning.setup_of(job, workers, gpus), size, path.layers)
     return lower and SteppedDown(
         "A worker ran out of memory, so from now on a pass takes at most "
         f"{console.count(lower.micro_batch_sequences, 'sequence')}, and recomputes at least "

@@ -18,6 +18,7 @@ class ComputePath(msgspec.Struct, frozen=True):
     micro_batch_sequences: int
     recomputed_layers: int
     layers: int
+    """That could be recomputed."""
 
     def __str__(self) -> str:
         return (

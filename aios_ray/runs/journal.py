@@ -31,6 +31,7 @@ class Progress(msgspec.Struct):
     notes: list[str] = []
     path: ComputePath | None = None
     seconds: dict[str, float] = {}
+    exporting: bool = False
 
 
 def read_metrics(run: Run) -> list[Metrics]:
@@ -86,6 +87,9 @@ class Journal:
 
     def note(self, text: str) -> None:
         self.progress.notes.append(text)
+
+    def set_path(self, path: ComputePath) -> None:
+        self.progress.path = path
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:

@@ -9,10 +9,10 @@ from aios_ray.batching.feed import held_out
 from aios_ray.batching.plan import Layout, Plan
 from aios_ray.batching.windows import Windows
 from aios_ray.cache.dataset import Dataset
-from aios_ray.runs import checkpoints, fit, tuning
+from aios_ray.runs import checkpoints, fit
 from aios_ray.runs.assignment import Assignment
 from aios_ray.runs.base_model import shape_of
-from aios_ray.runs.journal import Journal, Metrics
+from aios_ray.runs.journal import Journal, Metrics, Progress
 from aios_ray.runs.pin import Pin, library_versions
 from aios_ray.runs.run import LAYOUT, MODEL, PIN, RESULT, Result, now
 from aios_ray.runs.trackers import tracking
@@ -21,7 +21,8 @@ from aios_ray.training.checkpoint import Saver, resume
 from aios_ray.training.devices import resolve_precision
 from aios_ray.training.export import export
 from aios_ray.training.failures import explained
-from aios_ray.training.fast_paths.choose import DataSizes, PathChooser
+from aios_ray.training.fast_paths.choose import PathChooser
+from aios_ray.training.fast_paths.workload import DataSizes
 from aios_ray.training.group import Group
 from aios_ray.training.loop import train_steps
 from aios_ray.training.mesh import Mesh, whole
@@ -39,8 +40,7 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
     """
     job, run, first = assignment.job, assignment.run, group.rank == 0
     train, journal = job.train, Journal(assignment)
-    chooser = PathChooser(job, run, journal.note)
-    with _stepping_down(assignment, group, chooser), explained(job), ExitStack() as stack:
+    with _stepping_down(assignment, group, journal.progress), explained(job), ExitStack() as stack:
         if first:
             stack.enter_context(journal)
         pin, layout = run.read(PIN, Pin), run.read(LAYOUT, Layout)
@@ -60,8 +60,8 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
         with journal.timed("check"):
             most_tokens = max(dataset.tokens, eval_dataset.tokens)
             sizes = DataSizes(dataset.max_seq_length, layout.longest_row, most_tokens, layout.steps)
-            batching = chooser.choose(model, shape_of(pin.model), sizes)
-        journal.progress.path = chooser.path
+            chooser = PathChooser(model, job, run, sizes, journal.note)
+            batching = chooser.choose(shape_of(pin.model), journal.set_path)
         trainer = Trainer(model, SupervisedObjective(), batching, train)
         for text in _changed_libraries(pin):
             journal.note(text)
@@ -95,7 +95,7 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
             raise
         if done < layout.steps:
             return
-        chooser.path = None  # Smaller passes would not help an export.
+        journal.progress.exporting = True
         if first:
             run.storage.delete_folder(run.key(MODEL))
         dtype = precision if train.export_dtype == "auto" else train.export_dtype
@@ -107,13 +107,14 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
 
 
 @contextmanager
-def _stepping_down(assignment: Assignment, group: Group, chooser: PathChooser) -> Iterator[None]:
+def _stepping_down(assignment: Assignment, group: Group, progress: Progress) -> Iterator[None]:
     """The worker that runs out of memory lowers the limit itself, since under torchrun no driver hears it."""
     try:
         yield
     except fit.OutOfMemory as error:
-        setup = tuning.setup_of(assignment.job, group.size, group.device.type == "cuda")
-        if chooser.path and (retry := fit.step_down(assignment.run, assignment.job, setup, chooser.path)):
+        if retry := fit.step_down(
+            assignment.run, assignment.job, group.size, group.device.type == "cuda", progress
+        ):
             raise retry from error
         raise
 

@@ -16,10 +16,13 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import load_job
 from aios_ray.pipeline import train as main_job
 from aios_ray.pipeline.train import train
+from aios_ray.runs import tuning
 from aios_ray.runs.assignment import Interruption, Unreachable
-from aios_ray.runs.history import read_history
-from aios_ray.runs.memory import H100_BYTES
-from aios_ray.runs.run import RESULT, Result, now
+from aios_ray.runs.fit import OutOfMemory
+from aios_ray.runs.history import ComputePath, read_history
+from aios_ray.runs.journal import Progress
+from aios_ray.runs.memory import H100_BYTES, PassSize
+from aios_ray.runs.run import PROGRESS, RESULT, Result, now
 from aios_ray.runs.upkeep import all_runs, overview, pinned_datasets
 from aios_ray.storage import Directory, StorageError, open_storage
 from tests.models import conversations, tiny_model
@@ -139,6 +142,30 @@ def test_restarts_that_get_nowhere_end(with_attempts):
     with pytest.raises(AiosError, match="Giving up after 3 restarts"):
         with_attempts(*[dying] * 5)
     assert dying.call_count == 4
+
+
+def test_running_out_of_memory_uses_up_no_restarts(with_attempts):
+    sizes = []
+
+    def run_out(run):
+        """As when Ray kills a worker for its memory, which leaves the driver to lower the limit."""
+        sizes.append(tuning.read_limit(run, "GPU, 1 shards") or (4, 0))
+        path = ComputePath("bf16", "varlen", True, True, True, *sizes[-1], 8)
+        run.write(PROGRESS, Progress(read_history(run).attempts[-1].id, path=path))
+        raise OutOfMemory("A worker ran out of memory.")
+
+    with_attempts.gpus = 1
+    with pytest.raises(OutOfMemory):
+        with_attempts(*[run_out] * 9, overrides=["train.max_restarts=0"])
+    assert sizes == [(4, 0), (2, 0), (1, 0), (1, 2), (1, 4), (1, 6), (1, 8)]
+
+
+def test_a_limit_that_a_worker_has_lowered_uses_up_no_restart_either(with_attempts, job_file):
+    def lose_a_worker(run):
+        tuning.lower_limit(run, load_job(job_file), "CPU, 1 shards", PassSize(1, 0), 8)
+        raise Interruption("The workers lost their connection to each other.")
+
+    assert with_attempts(lose_a_worker, finish, overrides=["train.max_restarts=0"]).steps == 6
 
 
 def test_a_run_goes_on_with_the_gpus_that_are_left_but_not_with_none(with_attempts):

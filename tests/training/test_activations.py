@@ -1,50 +1,61 @@
-"""The estimate of a layer's activations, held to what autograd really keeps."""
+"""The memory estimate, held to what autograd really keeps, and to the peak of a real step."""
 
 import numpy as np
 import pytest
 import torch
-from aios_ray.training.attention import BY_ROW
-from aios_ray.training.scorer import Scorer
-from transformers import LlamaConfig, LlamaForCausalLM
 
-from aios_ray.batching.batch import Batch
 from aios_ray.batching.shares import micro_batch
-from aios_ray.job.train import LoraSettings
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.memory import layer_bytes
-from aios_ray.training.lora import add_adapters
+from tests.training.meta import meta_trainer, packed_batch
+from tests.training.peak import estimated_and_measured
 
-HIDDEN, MLP = 64, 224
+SIZES = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 4, "num_key_value_heads": 1}
+SHAPE = Shape(0, 1, 256, 640, 896, 8, True, None, True)
 
 
-def kept_bytes(layers, tokens, precision, weights):
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": MLP, "num_hidden_layers": layers, "vocab_size": 8}
-    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=1))
-    if weights != "fp32":
-        model.bfloat16()
-    if weights == "lora":
-        add_adapters(model, LoraSettings(rank=1), [])
-    model.set_attn_implementation(BY_ROW)
-    batch = Batch.empty(np.array([tokens]), np.array([0, 1]))
-    batch.predicted[1:] = True
-    kept = {}
+def kept_bytes(layers, tokens, compiled, lora):
+    model = meta_trainer(
+        "llama", {**SIZES, "vocab_size": 8, "num_hidden_layers": layers}, 0, lora
+    ).model.log_probs
+    model.compiler.enabled, kept = compiled, {}
 
     def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        storage = tensor.untyped_storage()
+        if tensor.is_meta and storage.nbytes() % tokens == 0:  # Which no weight's does.
+            kept[id(storage)] = storage
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        Scorer(model, torch.device("cpu"), precision).train()(micro_batch(batch, np.arange(1), True))
+    with (
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+        # It divides a graph between the forward and the backward pass as Inductor does.
+        torch.compiler.set_stance(force_backend="aot_eager_decomp_partition"),
+    ):
+        model(micro_batch(packed_batch([tokens], tokens), np.arange(1), True), True)
     return sum(storage.nbytes() for storage in kept.values())
 
 
-@pytest.mark.parametrize(
-    ("precision", "weights"), [("fp32", "fp32"), ("bf16", "fp32"), ("bf16", "bf16"), ("bf16", "lora")]
-)
-def test_the_estimate_is_just_above_what_a_layer_keeps(precision, weights):
-    def by_one_token(layers):
-        return kept_bytes(layers, 9, precision, weights) - kept_bytes(layers, 8, precision, weights)
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_estimate_is_what_a_layer_keeps(compiled, lora):
+    kept = (kept_bytes(3, 1009, compiled, lora) - kept_bytes(2, 1009, compiled, lora)) / 1009
+    assert kept == pytest.approx(layer_bytes(SHAPE, 2, compiled), rel=0.02 if compiled else 0.07)
 
-    shape = Shape(0, 1, HIDDEN, MLP, 8, None, True)
-    estimate = layer_bytes(shape, 4 if precision == "fp32" else 2, weights == "fp32")
-    assert 0.87 * estimate < by_one_token(3) - by_one_token(2) <= estimate
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "train.precision=fp32",
+        "train.micro_batch_sequences=4",
+        "train.workers=2",
+        "train.workers=2 train.strategy=fsdp",
+        "train.activation_checkpointing=true",
+        "model.lora.rank=8",
+    ],
+)
+def test_the_estimate_is_within_15_percent_of_the_peak(crew, job, model, settings):
+    folder = model(**SIZES, num_hidden_layers=6, vocab_size=4096, dtype="bfloat16")
+    common = [f"model.name_or_path={folder}", "train.precision=bf16", "train.global_batch_sequences=4"]
+    made = job(*common, "data.max_seq_length=256", *settings.split())
+    for estimated, measured in crew.call(made.train.workers, estimated_and_measured, made):
+        assert estimated == pytest.approx(measured, rel=0.15)

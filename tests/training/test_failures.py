@@ -11,6 +11,8 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.pretrained import HubUnavailable
 from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.checkpoints import kept_steps
+from aios_ray.runs.fit import SteppedDown
+from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.runs.upkeep import all_runs
 from aios_ray.storage import Refused, StorageError, open_storage
@@ -39,10 +41,21 @@ def test_a_loss_that_is_not_finite_stops_before_the_weights_are_spoiled(crew, jo
 
 
 def test_out_of_memory_names_the_settings_that_help(crew, job):
-    message = failure(crew, job(micro_batch_sequences=2), exhaust_memory)
+    message = failure(crew, job(micro_batch_sequences=2, activation_checkpointing=False), exhaust_memory)
     assert "out of memory" in message
-    for setting in ("micro_batch_sequences=1", "activation_checkpointing=true", "strategy=fsdp", "lora.rank"):
+    for setting in ("sequences=auto", "activation_checkpointing=auto", "strategy=fsdp", "lora.rank"):
         assert setting in message
+
+
+def test_after_out_of_memory_each_attempt_takes_less_until_nothing_is_left(crew, job, straight):
+    made = job(workers=2)
+    for told in ("at least 1 of 2 layers", "at least 2 of 2 layers"):
+        with pytest.raises(SteppedDown, match=told):
+            crew.train(made, exhaust_memory)
+    assert "keep the run: train.strategy=fsdp" in failure(crew, made, exhaust_memory)
+    run = crew.train(made).run
+    assert [attempt.path.recomputed_layers for attempt in read_history(run).attempts] == [0, 1, 2, 2]
+    assert curve(run) == pytest.approx(curve(straight.run), rel=1e-5)
 
 
 def test_a_bug_is_not_retried(crew, job):

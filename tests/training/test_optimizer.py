@@ -5,8 +5,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from aios_ray.batching.batch import Batch
 from aios_ray.job import TrainSettings
-from aios_ray.training.meter import Work, peak_flops
-from aios_ray.training.optimizer import adamw, learning_rate
+from aios_ray.training.meter import cost_of, peak_flops
+from aios_ray.training.optimizer import AdamW, learning_rate
 from tests.training.reference import load
 
 
@@ -28,11 +28,14 @@ def test_schedules(settings, rates):
 
 
 def test_norms_and_biases_are_not_decayed(model):
-    loaded = load(model("qwen2"))
-    decayed, spared = adamw(loaded, TrainSettings(weight_decay=0.1)).param_groups
-    names = {weight: name for name, weight in loaded.named_parameters()}
-    assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
-    assert {names[w] for w in spared["params"]} == {n for n in names.values() if "norm" in n or "bias" in n}
+    weights = dict(load(model("qwen2")).named_parameters())
+    for weight in weights.values():
+        weight.data, weight.grad = torch.ones_like(weight), torch.zeros_like(weight)
+    optimizer = AdamW(weights, TrainSettings(weight_decay=0.5))
+    assert optimizer.squared_gradient_norm() == 0
+    optimizer.update(1, 1.0, 0.0)
+    left = {name: weight.unique().item() for name, weight in weights.items()}
+    assert left == {name: 1 if "norm" in name or "bias" in name else 0.5 for name in weights}
 
 
 def test_the_work_behind_mfu_matches_what_torch_counts(model):
@@ -43,6 +46,6 @@ def test_the_work_behind_mfu_matches_what_torch_counts(model):
         loaded(input_ids=torch.zeros(1, tokens, dtype=torch.long)).logits.sum().backward()
     # Eager attention also computes the half that its mask then hides.
     hidden = 12 * 2 * 32 * tokens * (tokens - 1) / 2
-    assert Work(loaded).flops(batch) == pytest.approx(counter.get_total_flops() - hidden, rel=0.01)
+    assert cost_of(loaded).of_rows(batch).sum() == pytest.approx(counter.get_total_flops() - hidden, rel=0.01)
     assert (peak_flops("NVIDIA H100 80GB HBM3"), peak_flops("NVIDIA H100 PCIe")) == (989e12, 756e12)
     assert peak_flops("Some other GPU") is None

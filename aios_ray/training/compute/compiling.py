@@ -71,7 +71,7 @@ class Compilable:
                 result = compiled(*args, **kwargs)
             except TorchDynamoException as error:
                 traceback.print_exc()
-                compiler.failure = str(error).strip().partition("\n")[0]
+                compiler.failure = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
             else:
                 self._compiled = compiled
                 return result
