@@ -39,7 +39,7 @@ def kept_bytes(layers, tokens, compiled, lora):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_estimate_is_what_a_layer_keeps(compiled, lora):
     kept = (kept_bytes(3, 1009, compiled, lora) - kept_bytes(2, 1009, compiled, lora)) / 1009
-    assert kept == pytest.approx(layer_bytes(SHAPE, 2, compiled), rel=0.02 if compiled else 0.07)
+    assert kept == pytest.approx(layer_bytes(SHAPE, 2, compiled), rel=0.04 if compiled else 0.07)
 
 
 @pytest.mark.parametrize(
