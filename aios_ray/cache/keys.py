@@ -24,14 +24,14 @@ def digest(value: Any) -> str:
 
 
 class Recipe(msgspec.Struct, frozen=True):
-    """All that decides how a sample becomes tokens."""
+    """All that decides how a sample becomes tokens. Each `name` is hashed, so it outlives its attribute's."""
 
-    tokenizer: str
+    tokenizer: str = msgspec.field(name="tokenizer")
     """The digest of the tokenizer's files, the template, its arguments, `add_bos` and the reserved slots."""
-    reader: dict[str, Any]
-    train_on: TrainOn
-    engine: str
-    transform_version: int
+    reader: dict[str, Any] = msgspec.field(name="reader")
+    train_on: TrainOn = msgspec.field(name="train_on")
+    engine: str = msgspec.field(name="engine")
+    transform_version: int = msgspec.field(name="transform_version")
 
     @property
     def name(self) -> str:

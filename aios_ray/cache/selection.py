@@ -23,8 +23,10 @@ Numbers = NDArray[np.int64]
 
 
 class LengthRule(msgspec.Struct, frozen=True):
-    max_seq_length: int
-    overlong: Overlong
+    """Each `name` is hashed into a dataset's key, so it outlives its attribute's."""
+
+    max_seq_length: int = msgspec.field(name="max_seq_length")
+    overlong: Overlong = msgspec.field(name="overlong")
 
 
 class Draw(msgspec.Struct, frozen=True):

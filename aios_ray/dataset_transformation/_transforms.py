@@ -43,14 +43,16 @@ class Row(NamedTuple):
 
 
 class Transforms(msgspec.Struct, frozen=True):
-    train_on: TrainOn
-    messages_key: str
-    has_prompt: bool
+    """Each `name` is hashed into a table's `dataset_config_hash`, so it outlives its attribute's."""
+
+    train_on: TrainOn = msgspec.field(name="train_on")
+    messages_key: str = msgspec.field(name="messages_key")
+    has_prompt: bool = msgspec.field(name="has_prompt")
     """The two older transforms also tokenize the prompt on its own, and know nothing of tools."""
-    max_seq_length: int | None = None
-    max_token_length: int | None = None
-    max_prompt_token_length: int | None = None
-    needs_labels: bool = False
+    max_seq_length: int | None = msgspec.field(name="max_seq_length", default=None)
+    max_token_length: int | None = msgspec.field(name="max_token_length", default=None)
+    max_prompt_token_length: int | None = msgspec.field(name="max_prompt_token_length", default=None)
+    needs_labels: bool = msgspec.field(name="needs_labels", default=False)
 
     @property
     def columns(self) -> list[str]:
