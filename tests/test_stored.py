@@ -5,11 +5,13 @@ import re
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 import xxhash
 
 import aios_ray
 from aios_ray import dataset_transformation
+from aios_ray.batching.plan import Layout
 from aios_ray.batching.windows import PLAN_VERSION
 from aios_ray.cache.manifest import MANIFEST_FORMAT
 from aios_ray.cache.selection import SELECTION_VERSION
@@ -17,8 +19,14 @@ from aios_ray.cache.shard import SHARD_FORMAT
 from aios_ray.cache.statistics import STATISTICS_FORMAT
 from aios_ray.dataset_transformation._store import TABLE_FORMAT
 from aios_ray.runs import run
+from aios_ray.runs.checkpoints import MARKER, LastCheckpoint, Marker
+from aios_ray.runs.history import History
+from aios_ray.runs.journal import Progress
+from aios_ray.runs.migrations import migrated
+from aios_ray.runs.pin import Pin, PinnedPrecision
 from aios_ray.sources.blocks import info
 from aios_ray.sources.reader import READER
+from aios_ray.storage import open_storage
 from aios_ray.tokenization.spec import BUNDLE_FORMAT
 from aios_ray.tokenization.tokenized import TRANSFORM_VERSION
 from tests.cli.in_process import aios, aios_json, as_the_only_worker
@@ -68,6 +76,14 @@ def files(*folders):
     return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in found}
 
 
+def names_in(value, above=""):
+    if isinstance(value, dict):
+        return {
+            n for key, part in value.items() for n in {f"{above}/{key}", *names_in(part, f"{above}/{key}")}
+        }
+    return {name for part in value for name in names_in(part, above)} if isinstance(value, list) else set()
+
+
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
 def expected(request, tmp_path, monkeypatch):
     """The test runs in a copy of the folder, on a machine that has never seen it."""
@@ -114,17 +130,58 @@ def test_the_table_is_found_by_its_hash(expected):
     assert digests(table("gone.jsonl", dataset_config_hash=folder.name)) == expected["table"]
 
 
+def test_the_same_call_has_the_table_s_hash(expected):
+    before = files("tables/open_instruct")
+    assert digests(table("chat/raw/b.jsonl")) == expected["table"]
+    assert files("tables/open_instruct") == before
+
+
+def test_every_stored_name_in_a_run_is_still_read(expected):
+    """A field that is renamed in the code keeps its stored name, or the migration renames that too."""
+    kinds = {
+        run.PIN: Pin,
+        run.PRECISION: PinnedPrecision,
+        run.LAST_CHECKPOINT: LastCheckpoint,
+        run.LAYOUT: Layout,
+        run.HISTORY: History,
+        run.PROGRESS: Progress,
+        run.RESULT: run.Result,
+        MARKER: Marker,
+    }
+    storage = open_storage("storage")
+    records = [path for path in Path("storage/runs").rglob("*.json") if path.name in kinds]
+    assert len(records) >= 11
+    for path in records:
+        fields = migrated(storage, path.relative_to("storage").as_posix(), path.read_bytes())
+        read = msgspec.to_builtins(msgspec.convert(fields, kinds[path.name]))
+        assert names_in(fields) - {"/format", "/checksum"} <= names_in(read), path
+
+
 def test_the_runs_are_shown(expected):
+    before = files("storage/runs")
     for name, checkpoints in [("finished", [6]), ("unfinished", [3])]:
         shown = aios_json("runs", "show", name)
         assert (shown["status"], shown["checkpoints"]) == (name, checkpoints)
         assert shown["dataset_key"] == expected["key"]
+        assert shown["settings"]["train.precision"] == "fp32"
+    assert files("storage/runs") == before
+
+
+def test_a_stored_checkpoint_exports_the_stored_model(expected):
+    Path("again").mkdir()
+    pin = Path("storage/runs/finished/run.json")  # It names the base where the fixture was made.
+    pin.write_text(pin.read_text().replace("/tmp/aios-ray-stored", str(Path.cwd())))
+    aios("runs", "export", "finished", "--output", "again")
+    stored = Path("storage/runs/finished/model/model.safetensors")
+    assert Path("again/model.safetensors").read_bytes() == stored.read_bytes()
 
 
 def test_the_unfinished_run_resumes_and_the_finished_one_is_returned(isolated, expected):
+    pins = {path: path.read_bytes() for path in Path("storage/runs").glob("*/run.json")}
     with as_the_only_worker():
         assert aios_json("train", "job.yaml", "name=finished")["status"] == "already_finished"
         resumed = aios_json("train", "job.yaml", "name=unfinished")
+    assert {path: path.read_bytes() for path in pins} == pins
     assert aios_json("runs", "show", "unfinished")["attempts"][-1]["resumed_from"] == 3
     for name, values in curves(resumed["metrics"]).items():
         assert values == pytest.approx(expected["curves"][name], rel=1e-4), name

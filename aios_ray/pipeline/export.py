@@ -2,9 +2,9 @@
 
 from aios_ray.cache.dataset import Dataset
 from aios_ray.errors import AiosError, UsageError
-from aios_ray.runs.checkpoints import kept_steps
-from aios_ray.runs.pin import Pin
-from aios_ray.runs.run import PIN, Run
+from aios_ray.runs.checkpoints import kept_steps, read_file, read_marker
+from aios_ray.runs.pin import read_pin
+from aios_ray.runs.run import DamagedRecord, Run
 from aios_ray.storage import open_storage
 
 
@@ -23,13 +23,25 @@ def export_run(
     target = open_storage(output or run.url(f"exports/{step}"))
     if output and next(target.entries(), None):
         raise UsageError(f"{target.uri} is not empty. Give --output a new folder.")
-    pin = run.read(PIN, Pin)
+    pin = read_pin(run)
     assert pin
     dataset = Dataset.open(run.storage, pin.dataset_key)
 
     from aios_ray.training.export import export_checkpoint
     from aios_ray.training.subject import Subject
 
-    target.delete_folder("")
-    export_checkpoint(Subject.open(run, pin, dataset, trust_remote_code), step, dtype, target)
+    try:
+        if next(target.entries(), None):  # The earlier export may be the last sound copy of these weights.
+            _verify(run, step)
+            target.delete_folder("")
+        export_checkpoint(Subject.open(run, pin, dataset, trust_remote_code), step, dtype, target)
+    except DamagedRecord as damage:
+        others = ", ".join(str(other) for other in kept if other != step)
+        way = f"Put back a copy, or choose another --step: {others}." if others else "Put back a copy."
+        raise DamagedRecord(f"The checkpoint of step {step} is damaged: {damage} {way}") from None
     return step, target.uri
+
+
+def _verify(run: Run, step: int) -> None:
+    for file in read_marker(run, step).files:
+        read_file(run, step, file)

@@ -21,10 +21,10 @@ from aios_ray.pipeline.attempts import Launch, Ready, launcher
 from aios_ray.pipeline.prepare import Prepared, fulfil, made_whole, mend, prepare, requested
 from aios_ray.runs import base_model, upkeep
 from aios_ray.runs.base_model import Origin
-from aios_ray.runs.checkpoints import kept_steps
+from aios_ray.runs.checkpoints import check_markers, kept_steps
 from aios_ray.runs.compatibility import check_length, check_tokenizer
 from aios_ray.runs.journal import read_metrics
-from aios_ray.runs.pin import Pin, check_dataset, check_settings, pin
+from aios_ray.runs.pin import Pin, as_pinned, check_dataset, check_settings, pin, read_pin
 from aios_ray.runs.report import report
 from aios_ray.runs.run import LAYOUT, METRICS, MODEL, MOVING, PIN, REPORT, RESULT, Result, Run
 from aios_ray.storage import open_storage
@@ -80,7 +80,7 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch | No
     if restart and job.model.name_or_path.startswith(run.url() + "/"):
         raise UsageError("--restart would move the very model that this job starts from. Use another `name`.")
     at_rest = not restart and not run.storage.head(run.key(MOVING))
-    if at_rest and (result := run.read(RESULT, Result)) and (pinned := run.read(PIN, Pin)):
+    if at_rest and (result := run.read(RESULT, Result)) and (pinned := read_pin(run)):
         _, request = _model_and_request(job, run, session, pinned)
         _check_model_is_there(run)
         if _report_is_stale(run):
@@ -88,8 +88,10 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch | No
         return Trained(run, pinned.dataset_key, result.steps, None)
     with run.writing() as lease, nullcontext(launch) if launch else launcher(job, session) as start:
         upkeep.finish_move(run)
-        pinned = None if restart else run.read(PIN, Pin)
+        pinned = None if restart else _pin_to_resume(run)
         model, request = _model_and_request(job, run, session, pinned)
+        if pinned:
+            job = as_pinned(job, pinned)
         prepared = fulfil(job, request, session)
         console.note(prepared.summary())
         dataset, shape = prepared.dataset, base_model.shape_of(model)
@@ -111,6 +113,19 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch | No
             if not lease.lost.is_set():
                 _report(run, dataset)
     return Trained(run, dataset.key, layout.steps, time.monotonic() - started)
+
+
+def _pin_to_resume(run: Run) -> Pin | None:
+    """Return None for a new run. One that cannot resume is refused, never cleared to make room."""
+    pinned = read_pin(run)
+    if pinned is None and upkeep.holds_training(run):
+        raise AiosError(
+            f"{run.url(PIN)} is missing, so the run's checkpoints cannot be matched with this job. Nothing "
+            "was removed. Put back a copy. To train anew, add --restart, which sets the old run aside."
+        )
+    if not run.storage.head(run.key(RESULT)):
+        check_markers(run)
+    return pinned
 
 
 def _model_and_request(
@@ -146,7 +161,7 @@ def _begin(job: Job, run: Run, model: Origin, prepared: Prepared, session: Sessi
     dataset = prepared.dataset
     if job.data.key or job.tokenizer.name_or_path:
         check_tokenizer(model, dataset.tokenizer_folder())
-    if run.storage.head(run.key(PIN)):
+    if run.storage.head(run.key(PIN)) or upkeep.holds_training(run):
         console.note(f"The old run is now {upkeep.set_aside(run).name}.")
     upkeep.clear(run)
     pin(run, job, model, dataset.key)
@@ -178,7 +193,7 @@ def _report_is_stale(run: Run) -> bool:
 
 def _report(run: Run, dataset: Dataset) -> None:
     try:
-        if pinned := run.read(PIN, Pin):
+        if pinned := read_pin(run):
             run.storage.put(run.key(REPORT), report(run, pinned, dataset).encode(errors="replace"))
     except AiosError as error:
         console.warn(f"the report was not written. {error}")

@@ -1,17 +1,54 @@
 """Where checkpoints lie, and which of them count.
 
-Every tensor is cut along its first dimension into one slice for each worker, whatever the strategy. A file
-holds one worker's slices of one group of tensors, as safetensors. The marker is written last.
+A checkpoint is safetensors files and a marker. Each file holds slices: runs of rows of some tensors. The
+marker is written last, and says which rows each file holds.
 """
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Annotated, NamedTuple
 
 import msgspec
 import xxhash
 
-from aios_ray.runs.run import DamagedRecord, Run
+from aios_ray.errors import AiosError
+from aios_ray.runs.history import read_history
+from aios_ray.runs.run import LAST_CHECKPOINT, DamagedRecord, Run, encoded
 from aios_ray.storage import Missing
 
 FOLDER = "checkpoints"
 MARKER = "checkpoint.json"
+DAMAGED_MARKER = "damaged.json"
+"""What the marker of a skipped checkpoint is renamed to, so that it no longer counts."""
+
+
+class NoSoundCheckpoint(AiosError):
+    """The run has had checkpoints, and none verifies. Another attempt would find the same."""
+
+
+class StoredTensor(msgspec.Struct, frozen=True):
+    name: str
+    shape: list[int]
+    """Of the whole tensor. One without dimensions is stored as one row."""
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+
+class Slice(NamedTuple):
+    """The rows from `start` up to `stop` of the tensor at a position in the marker's `tensors`."""
+
+    tensor: int
+    start: int
+    stop: int
+
+
+class StoredFile(msgspec.Struct, frozen=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[\w-]+\.safetensors\Z")]
+    checksum: int
+    slices: list[Slice]
 
 
 class Marker(msgspec.Struct, frozen=True):
@@ -19,83 +56,172 @@ class Marker(msgspec.Struct, frozen=True):
     """The position in the schedule and in the plan. With the seed, it is also all of the random state."""
     seed: int
     attempt: str
-    workers: int
     precision: str
-    groups: list[dict[str, list[int]]]
-    """The name and whole shape of each tensor in each group."""
-    checksums: list[list[int]]
-    """For each worker, of its file of each group."""
-    seal: int = 0
-    """The checksum of all the above."""
-
-    def sealed(self) -> "Marker":
-        body = msgspec.json.encode(msgspec.structs.replace(self, seal=0))
-        return msgspec.structs.replace(self, seal=checksum(body))
+    tensors: list[StoredTensor]
+    files: list[StoredFile]
 
 
-def checksum(data: bytes) -> int:
-    """53 bits, so that every JSON reader keeps it whole."""
+class LastCheckpoint(msgspec.Struct, frozen=True):
+    """Written after each marker and apart from it, so that a lost marker is told from an unwritten one."""
+
+    step: int
+
+
+def checksum(data: bytes | memoryview) -> int:
+    """Return the checksum of a file in 53 bits, so that every JSON reader keeps it whole."""
     return xxhash.xxh3_64_intdigest(data) >> 11
 
 
-def rows_of(rank: int, workers: int, rows: int) -> range:
-    """A worker's slice of a tensor. This is `torch.chunk`'s rule, which FSDP follows too."""
-    each = -(-rows // workers)
-    return range(min(rank * each, rows), min((rank + 1) * each, rows))
+def write_file(
+    run: Run, step: int, writer: tuple[str, int], number: int, data: memoryview, slices: list[Slice]
+) -> StoredFile:
+    """Store one file of `writer`, an attempt and a rank, under a name that no other attempt uses."""
+    name = f"{writer[0]}-{writer[1]}-{number}.safetensors"
+    run.storage.put(run.key(_path(step, name)), data)
+    return StoredFile(name, checksum(data), slices)
 
 
-def file_name(step: int, attempt: str, rank: int, group: int) -> str:
-    """Each attempt has names of its own, so a worker that outlives its attempt spoils nothing."""
-    return f"{FOLDER}/{step}/{attempt}-{rank}-{group}.safetensors"
-
-
-def read_file(run: Run, marker: Marker, rank: int, group: int) -> bytes:
-    name = file_name(marker.step, marker.attempt, rank, group)
+def read_file(run: Run, step: int, file: StoredFile) -> bytes:
+    path = _path(step, file.name)
     try:
-        data = run.storage.get(run.key(name))
+        data = run.storage.get(run.key(path))
     except Missing:
-        raise DamagedRecord(f"{run.url(name)} is missing.") from None
-    if checksum(data) != marker.checksums[rank][group]:
-        raise DamagedRecord(f"{run.url(name)} does not match its checksum.")
+        raise DamagedRecord(f"{run.url(path)} is missing.") from None
+    if checksum(data) != file.checksum:
+        raise DamagedRecord(f"{run.url(path)} does not match its checksum.")
     return data
 
 
 def read_marker(run: Run, step: int) -> Marker:
-    try:
-        marker = run.read(_marker_name(step), Marker)
-    except DamagedRecord:
-        marker = None
-    if marker is None or marker != marker.sealed() or marker.step != step:
-        raise DamagedRecord(f"{run.url(_marker_name(step))} is not as it was written.")
-    return marker
+    path = _path(step, MARKER)
+    with suppress(DamagedRecord):
+        marker = run.read(path, Marker)
+        if marker and marker.step == step:
+            return marker
+    fault = "is not as it was written" if _exists(run, step, MARKER) else "is missing"
+    raise DamagedRecord(f"{run.url(path)} {fault}.")
 
 
 def kept_steps(run: Run) -> list[int]:
-    """The steps whose checkpoint has a marker, oldest first."""
-    return [step for step in _begun_steps(run) if run.storage.head(run.key(_marker_name(step)))]
+    """Return the steps whose checkpoint has a marker, oldest first."""
+    return _having(run, MARKER)
 
 
-def commit(run: Run, marker: Marker, keep: int) -> None:
-    """Make a checkpoint count, and only then remove those that it replaces."""
-    run.write(_marker_name(marker.step), marker.sealed())
+def committed_steps(run: Run) -> list[int]:
+    """Return the steps that a resume must try, oldest first: those with a marker, and a newer one without."""
+    steps = _having(run, MARKER)
+    last = _last_committed_step(run) or (0 if steps else _step_that_the_first_worker_passed(run))
+    return [*steps, last] if last > max(steps, default=0) else steps
+
+
+def check_markers(run: Run) -> None:
+    """Stop a run that has had checkpoints and has no sound marker, before any worker is claimed for it."""
+    faults = []
+    for step in reversed(committed_steps(run)):
+        try:
+            read_marker(run, step)
+            return
+        except DamagedRecord as error:
+            faults.append((step, str(error)))
+    if faults:
+        raise no_sound_checkpoint(run, faults)
+
+
+def no_sound_checkpoint(run: Run, faults: Sequence[tuple[int, str]]) -> NoSoundCheckpoint:
+    listed = "".join(f"  step {step}: {fault}\n" for step, fault in faults)
+    return NoSoundCheckpoint(
+        f"The run {run.name} cannot resume, because none of its checkpoints verifies:\n{listed}"
+        "Nothing was removed. Put back a copy of these files and run the same command again. To train anew, "
+        "add --restart, which sets the old run aside."
+    )
+
+
+def commit(run: Run, marker: Marker, keep: int, check_writer: Callable[[], None]) -> None:
+    """Make a checkpoint count, and only then remove what it replaces."""
+    _check_complete(marker)
+    key, content = run.key(_path(marker.step, MARKER)), encoded(marker, checksummed=True)
+    check_writer()
+    created = run.storage.create(key, content)
+    # A writer that was paused until now may have lost the run, and must neither replace nor remove anything.
+    check_writer()
+    if not created:
+        run.storage.put(key, content)
+    run.write(LAST_CHECKPOINT, LastCheckpoint(marker.step))
+    own = {key, *(run.key(_path(marker.step, file.name)) for file in marker.files)}
+    run.storage.delete([e.key for e in run.storage.entries(run.key(_path(marker.step))) if e.key not in own])
     kept = kept_steps(run)[-keep:]
-    _remove(run, [step for step in _begun_steps(run) if step < marker.step and step not in kept])
+    for step in _begun_steps(run):
+        if step < marker.step and step not in kept:
+            _remove(run, step)
 
 
 def discard_after(run: Run, step: int) -> None:
-    """Remove what is unfinished or damaged beyond the step that the run goes on from."""
-    _remove(run, [later for later in _begun_steps(run) if later > step])
+    """Withdraw the checkpoints beyond the step that the run goes on from.
+
+    One that was never finished is removed. One that was skipped as damaged only stops counting: its files
+    stay until the run has committed that step or a later one.
+    """
+    committed = committed_steps(run)
+    for later in (begun for begun in _begun_steps(run) if begun > step):
+        if _exists(run, later, MARKER):
+            run.storage.move(run.key(_path(later, MARKER)), run.key(_path(later, DAMAGED_MARKER)))
+        elif later in committed:
+            run.storage.create(run.key(_path(later, DAMAGED_MARKER)), b"{}\n")
+        elif not _exists(run, later, DAMAGED_MARKER):
+            _remove(run, later)
+    if step:
+        run.write(LAST_CHECKPOINT, LastCheckpoint(step))
 
 
-def _remove(run: Run, steps: list[int]) -> None:
-    for step in steps:
-        run.storage.delete([run.key(_marker_name(step))])
-        run.storage.delete_folder(run.key(f"{FOLDER}/{step}"))
+def _check_complete(marker: Marker) -> None:
+    """Refuse slices that leave out or repeat a row: such a checkpoint would replace a sound one."""
+    reached = [0] * len(marker.tensors)
+    for tensor, start, stop in sorted(piece for file in marker.files for piece in file.slices):
+        reached[tensor] = stop if start == reached[tensor] else -1
+    for stored, rows in zip(marker.tensors, reached, strict=True):
+        if rows != stored.rows:
+            raise ValueError(f"the workers' slices do not hold each row of {stored.name} once")
+
+
+def _last_committed_step(run: Run) -> int:
+    """Return the newest step that the run's records show to have had a checkpoint, or 0."""
+    with suppress(DamagedRecord):
+        if last := run.read(LAST_CHECKPOINT, LastCheckpoint):
+            return last.step
+    resumed = [attempt.resumed_from for attempt in read_history(run).attempts]
+    return next((step for step in reversed(resumed) if step is not None), 0)
+
+
+def _step_that_the_first_worker_passed(run: Run) -> int:
+    """Return a step that the files alone show to have been committed, or 0.
+
+    The first worker writes the marker, and begins no further checkpoint until it has.
+    """
+    steps_of: dict[str, set[int]] = defaultdict(set)
+    for step in _begun_steps(run):
+        for entry in run.storage.entries(run.key(_path(step))):
+            match entry.key.rpartition("/")[2].split("-"):
+                case [attempt, "0", _]:
+                    steps_of[attempt].add(step)
+    return max((sorted(steps)[-2] for steps in steps_of.values() if len(steps) > 1), default=0)
+
+
+def _remove(run: Run, step: int) -> None:
+    run.storage.delete([run.key(_path(step, MARKER))])
+    run.storage.delete_folder(run.key(_path(step)))
 
 
 def _begun_steps(run: Run) -> list[int]:
     return sorted(int(name) for name in run.storage.folders(run.key(FOLDER)) if name.isdecimal())
 
 
-def _marker_name(step: int) -> str:
-    return f"{FOLDER}/{step}/{MARKER}"
+def _having(run: Run, name: str) -> list[int]:
+    return [step for step in _begun_steps(run) if _exists(run, step, name)]
+
+
+def _exists(run: Run, step: int, name: str) -> bool:
+    return run.storage.head(run.key(_path(step, name))) is not None
+
+
+def _path(step: int, name: str = "") -> str:
+    return f"{FOLDER}/{step}/{name}"

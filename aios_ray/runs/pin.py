@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal, cast
 
 import msgspec
 
@@ -12,7 +12,7 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import Job, TrainSettings
 from aios_ray.job.train import LoraSettings
 from aios_ray.runs.base_model import Origin
-from aios_ray.runs.run import PIN, Run, encoded, now
+from aios_ray.runs.run import PIN, PRECISION, RESULT, Run, encoded, now
 
 FREE_SETTINGS = {
     *("workers", "min_workers", "device", "strategy", "micro_batch_sequences"),
@@ -20,8 +20,11 @@ FREE_SETTINGS = {
     *("checkpoint_every_steps", "checkpoint_every_minutes", "keep_checkpoints"),
     *("max_restarts", "hang_timeout_minutes", "wait_for_workers_minutes"),
     *("eval_every_steps", "trackers", "export_dtype"),
+    *("profile", "on_fallback", "share_compiled_code"),
 }
 """The `train` settings that may change while a run goes on. All others, and any new one, are pinned."""
+
+Precision = Literal["bf16", "fp32"]
 
 _LIBRARIES = ("aios-ray", "torch", "transformers", "peft")
 
@@ -32,10 +35,21 @@ class Pin(msgspec.Struct, frozen=True):
     plan_version: int
     lora: dict[str, Any] | None
     train: dict[str, Any]
+    """Like `lora`, as resolved. Only `precision` can be `auto`, until the workers have pinned theirs."""
     data: dict[str, Any]
     """The settings that made the dataset. Only its key is compared; these explain a difference."""
     versions: dict[str, str]
     created: str
+
+    def __post_init__(self) -> None:
+        """Refuse a pin that lacks a setting: today's default need not be what the run trained with."""
+        lacking = [
+            f"train.{n}" for n in TrainSettings.model_fields.keys() - FREE_SETTINGS - self.train.keys()
+        ]
+        if self.lora is not None:
+            lacking += [f"model.lora.{name}" for name in LoraSettings.model_fields.keys() - self.lora.keys()]
+        if lacking:
+            raise ValueError(f"it lacks {', '.join(sorted(lacking))}")
 
     @property
     def lora_settings(self) -> LoraSettings | None:
@@ -46,21 +60,53 @@ class Pin(msgspec.Struct, frozen=True):
         return dict(_flat({"model": {"lora": self.lora}, "train": self.train}))
 
 
+class PinnedPrecision(msgspec.Struct, frozen=True):
+    """What `precision: auto` came to on the run's first workers. The driver cannot see their devices."""
+
+    precision: Precision
+
+
 def pin(run: Run, job: Job, model: Origin, dataset_key: str) -> Pin:
-    lora, train = _weighty(job)
+    lora, train = _resolved(job)
     new = Pin(dataset_key, model, PLAN_VERSION, lora, train, _data(job), library_versions(), now())
     if not run.storage.create(run.key(PIN), encoded(new)):
         raise AiosError(f"Another job has just started the run {run.name}. Give this one another `name`.")
     return new
 
 
+def read_pin(run: Run) -> Pin | None:
+    """Return the run's pin, with the precision that its workers have pinned in place of `auto`."""
+    pinned = run.read(PIN, Pin)
+    if pinned and pinned.train["precision"] == "auto" and (stored := run.read(PRECISION, PinnedPrecision)):
+        return msgspec.structs.replace(pinned, train=pinned.train | {"precision": stored.precision})
+    return pinned
+
+
+def pinned_precision(run: Run, pinned: Pin, resolved_here: Precision) -> Precision:
+    """Return the precision that the run computes in, pinning `resolved_here` if it has none yet.
+
+    Every worker calls this by itself. The record is put only if absent, so all get the same answer.
+    """
+    if pinned.train["precision"] != "auto":
+        return cast(Precision, pinned.train["precision"])
+    while (stored := run.read(PRECISION, PinnedPrecision)) is None:
+        run.storage.create(run.key(PRECISION), encoded(PinnedPrecision(resolved_here)))
+    return stored.precision
+
+
+def as_pinned(job: Job, pinned: Pin) -> Job:
+    """Return the job with the run's precision in place of `auto`, so that memory is estimated for that."""
+    if job.train.precision != "auto":
+        return job
+    train = job.train.model_copy(update={"precision": pinned.train["precision"]})
+    return job.model_copy(update={"train": train})
+
+
 def check_settings(run: Run, pinned: Pin, job: Job, model: Origin) -> None:
-    lora, train = _weighty(job)
-    defaults = TrainSettings().model_dump(mode="json", exclude=FREE_SETTINGS)
-    differences = _differences(
-        dict(_flat({"model": {"lora": pinned.lora}, "train": defaults | pinned.train})),
-        dict(_flat({"model": {"lora": lora}, "train": train})),
-    )
+    lora, train = _resolved(as_pinned(job, pinned))
+    if pinned.train["precision"] == "auto" and not run.storage.head(run.key(RESULT)):
+        train["precision"] = "auto"  # No step has been kept, so the next workers may pin any.
+    differences = _differences(pinned.settings(), dict(_flat({"model": {"lora": lora}, "train": train})))
     if (pinned.model.commit, pinned.model.fingerprint) != (model.commit, model.fingerprint):
         differences.append(f"the model: was {pinned.model}, now {model}")
     if pinned.plan_version != PLAN_VERSION:
@@ -83,10 +129,20 @@ def library_versions() -> dict[str, str]:
     return {library: version(library) for library in _LIBRARIES}
 
 
-def _weighty(job: Job) -> tuple[dict[str, Any] | None, dict[str, Any]]:
-    lora = job.model and job.model.lora
+def _resolved(job: Job) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """Return the LoRA and `train` settings that affect the weights, in one spelling for one meaning.
+
+    A setting that another overrides is null, so that a new default for it makes no difference.
+    """
     train = job.train.model_dump(mode="json", exclude=FREE_SETTINGS)
-    return lora.model_dump(mode="json") if lora else None, train
+    if job.train.max_steps is not None:
+        train["epochs"] = None
+    if job.train.warmup_steps is not None:
+        train["warmup_fraction"] = None
+    if not (job.model and (lora := job.model.lora)):
+        return None, train
+    resolved = {"alpha": lora.alpha or 2 * lora.rank, "target_modules": sorted(set(lora.target_modules))}
+    return lora.model_dump(mode="json") | resolved, train
 
 
 def _data(job: Job) -> dict[str, Any]:

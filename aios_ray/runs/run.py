@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from aios_ray import console
+from aios_ray.cache import seal
 from aios_ray.errors import AiosError
+from aios_ray.runs.migrations import FORMAT, UNREADABLE, migrated
 from aios_ray.storage import Storage
 from aios_ray.storage.lease import Holder, Lease
 
-FORMAT = 1
-
 PIN = "run.json"
+PRECISION = "precision.json"
+LAST_CHECKPOINT = "last_checkpoint.json"
 LAYOUT = "layout.json"
 HISTORY = "history.json"
 PROGRESS = "progress.json"
@@ -41,10 +43,6 @@ class Result(msgspec.Struct, frozen=True):
     finished: str
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 @dataclass(frozen=True)
 class Run:
     storage: Storage
@@ -57,17 +55,13 @@ class Run:
         return self.storage.url(self.key(file))
 
     def read(self, file: str, kind: type[Record]) -> Record | None:
+        """Return a record as today's format has it, whichever format it is stored in."""
         content = self.storage.find(self.key(file))
         if content is None:
             return None
         try:
-            version = msgspec.json.decode(content, type=_Versioned).format
-            if version > FORMAT:
-                raise AiosError(
-                    f"{self.url(file)} has format {version}, from a newer aios-ray. Upgrade aios-ray."
-                )
-            return msgspec.json.decode(content, type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            return msgspec.convert(migrated(self.storage, self.key(file), content), kind)
+        except UNREADABLE as error:
             raise DamagedRecord(
                 f"{self.url(file)} is damaged ({error}). Put back a copy, or train again with --restart."
             ) from None
@@ -98,8 +92,11 @@ class Run:
             yield lease
 
 
-def encoded(record: msgspec.Struct) -> bytes:
+def encoded(record: msgspec.Struct, checksummed: bool = False) -> bytes:
+    """Return a record's stored form. A checksum covers these very bytes, so no later code can outdate it."""
     fields: dict[str, Any] = {"format": FORMAT, **msgspec.to_builtins(record)}
+    if checksummed:
+        return seal.sealed(msgspec.json.encode(fields | {"checksum": seal.BLANK}) + b"\n")
     return msgspec.json.encode(fields) + b"\n"
 
 

@@ -12,7 +12,7 @@ from aios_ray.errors import AiosError
 from aios_ray.runs import checkpoints
 from aios_ray.runs.history import read_history
 from aios_ray.runs.journal import Progress, read_metrics
-from aios_ray.runs.pin import Pin
+from aios_ray.runs.pin import Pin, read_pin
 from aios_ray.runs.run import (
     LAYOUT,
     LEASE,
@@ -75,7 +75,7 @@ def overview(run: Run) -> dict[str, Any]:
 
 
 def details(run: Run) -> dict[str, Any]:
-    pin, brief = run.read(PIN, Pin), overview(run)
+    pin, brief = read_pin(run), overview(run)
     assert pin
     evaluated = [metrics for metrics in read_metrics(run) if "eval_loss" in metrics]
     return {
@@ -92,6 +92,11 @@ def details(run: Run) -> dict[str, Any]:
     }
 
 
+def holds_training(run: Run) -> bool:
+    """Tell whether the run's folder has a model or has had a checkpoint, with or without a pin."""
+    return bool(run.storage.head(run.key(RESULT)) or checkpoints.committed_steps(run))
+
+
 class _Move(msgspec.Struct):
     to: Annotated[str, msgspec.Meta(pattern=_NAME)]
 
@@ -99,7 +104,7 @@ class _Move(msgspec.Struct):
 def set_aside(run: Run) -> Run:
     """Move a run, whose lease the caller holds, to a free name."""
     aside = Run(run.storage, f"{run.name[:80]}.{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}")
-    while run.storage.head(aside.key(PIN)):
+    while next(run.storage.entries(aside.key()), None):
         aside = Run(run.storage, aside.name + "x")
     run.write(MOVING, _Move(aside.name))
     finish_move(run)
@@ -114,11 +119,11 @@ def finish_move(run: Run) -> None:
     aside = Run(storage, move.to)
     if (pin := storage.find(run.key(PIN))) is not None:
         storage.put(aside.key(PIN), pin)
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda file: storage.move(run.key(file), aside.key(file)), _files(run)))
-        if storage.head(run.key(RESULT)):
-            storage.move(run.key(RESULT), aside.key(RESULT))
-        storage.delete([run.key(PIN)])
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda file: storage.move(run.key(file), aside.key(file)), _files(run)))
+    if storage.head(run.key(RESULT)):
+        storage.move(run.key(RESULT), aside.key(RESULT))
+    storage.delete([run.key(PIN)])
     storage.delete([run.key(MOVING)])
 
 

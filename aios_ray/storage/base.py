@@ -66,7 +66,7 @@ class Storage(ABC):
         """Stream into the file `path`."""
 
     @abstractmethod
-    def put(self, key: str, data: bytes | Path) -> None:
+    def put(self, key: str, data: bytes | memoryview | Path) -> None:
         """Write bytes or stream a file, replacing what is there."""
 
     @abstractmethod

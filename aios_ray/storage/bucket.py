@@ -99,7 +99,7 @@ class Bucket(Storage):
 
         self._retried("read", key, stream)
 
-    def put(self, key: str, data: bytes | Path) -> None:
+    def put(self, key: str, data: bytes | memoryview | Path) -> None:
         self._retried("write", key, lambda: self._store.put(self._path(key), data, chunk_size=32 << 20))
 
     def create(self, key: str, data: bytes) -> bool:

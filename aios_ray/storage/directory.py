@@ -41,7 +41,7 @@ class Directory(Storage):
         with self._explained("copy", key):
             shutil.copyfile(self._path(key), path)
 
-    def put(self, key: str, data: bytes | Path) -> None:
+    def put(self, key: str, data: bytes | memoryview | Path) -> None:
         with self._explained("write", key), self._staged(key, data) as staged:
             staged.replace(self._path(key))
 
@@ -97,7 +97,7 @@ class Directory(Storage):
         return []
 
     @contextmanager
-    def _staged(self, key: str, data: bytes | Path) -> Iterator[Path]:
+    def _staged(self, key: str, data: bytes | memoryview | Path) -> Iterator[Path]:
         staged = self._path(key).with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
         try:
             while True:

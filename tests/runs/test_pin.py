@@ -2,16 +2,21 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
+from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError, UsageError
-from aios_ray.job import ModelSettings
+from aios_ray.job import ModelSettings, load_job
+from aios_ray.pipeline.train import train
 from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.base_model import Origin, resolve
 from aios_ray.runs.journal import read_metrics
-from aios_ray.runs.pin import Pin
-from aios_ray.runs.upkeep import all_runs, overview
+from aios_ray.runs.pin import Pin, pinned_precision, read_pin
+from aios_ray.runs.upkeep import all_runs, details, overview
+from aios_ray.storage import open_storage
 from tests.models import conversations, tiny_model
 from tests.support import GPT2, aios, downloaded, write_jsonl
 
@@ -63,6 +68,80 @@ def test_another_setting_exits_2_with_the_difference(drive, job_file):
         "`name`",
     ]:
         assert part in message
+
+
+@pytest.mark.parametrize(
+    ("first", "same", "other", "difference"),
+    [
+        ("model.lora.rank=4", "model.lora={rank: 4, alpha: 8}", "model.lora.alpha=4", "alpha: was 8, now 4"),
+        (
+            "model.lora.target_modules=[v_proj, q_proj]",
+            "model.lora.target_modules=[q_proj, v_proj]",
+            "model.lora.target_modules=[q_proj]",
+            "target_modules: was",
+        ),
+        ("train.epochs=1", "train.epochs=3", "train.max_steps=null", "max_steps: was 6, now null"),
+        ("train.precision=bf16", "train.precision=auto", "train.precision=fp32", 'was "bf16", now "fp32"'),
+    ],
+)
+def test_settings_are_compared_as_resolved(drive, first, same, other, difference):
+    drive(first)
+    assert drive(same).seconds is None
+    with pytest.raises(UsageError, match=difference):
+        drive(first, other)
+
+
+@pytest.fixture
+def unfinished(drive, job_file):
+    with pytest.raises(Interruption):
+        drive(until=3)
+    (run,) = all_runs(open_storage(load_job(job_file).storage))
+    return run
+
+
+def test_the_first_workers_pin_the_precision(drive, unfinished, job_file):
+    pin = read_pin(unfinished)
+    assert [pinned_precision(unfinished, pin, here) for here in ("bf16", "fp32")] == ["bf16", "bf16"]
+    assert details(unfinished)["settings"]["train.precision"] == "bf16"
+    with pytest.raises(UsageError, match=r'train\.precision: was "bf16", now "fp32"'):
+        drive("train.precision=fp32")
+    launch = mock.Mock()
+    train(load_job(job_file), Session("direct"), launch=launch)
+    assert launch.call_args.args[0].job.train.precision == "bf16"
+    assert drive("train.precision=bf16").steps == 6
+    assert read_pin(drive(restart=True).run).train["precision"] == "auto"
+
+
+def test_unlike_workers_agree_on_one_precision(unfinished):
+    pin = read_pin(unfinished)
+    with ThreadPoolExecutor(8) as pool:
+        answers = set(pool.map(lambda here: pinned_precision(unfinished, pin, here), ["bf16", "fp32"] * 4))
+    assert answers == {read_pin(unfinished).train["precision"]}
+
+
+def test_an_unknown_precision_is_open_only_until_the_run_is_finished(drive, unfinished):
+    assert drive("train.precision=bf16").seconds is not None
+    with pytest.raises(UsageError, match='was "auto", now "fp32"'):
+        drive("train.precision=fp32")
+
+
+def test_a_pin_never_takes_today_s_default(drive, unfinished):
+    fields = json.loads(unfinished.storage.get(unfinished.key("run.json")))
+    del fields["train"]["warmup_steps"]
+    unfinished.storage.put(unfinished.key("run.json"), json.dumps(fields).encode())
+    with pytest.raises(AiosError, match=r"run\.json is damaged \(it lacks train\.warmup_steps"):
+        drive()
+
+
+def test_a_run_that_has_lost_its_pin_is_kept(drive):
+    run = drive().run
+    run.storage.delete([run.key("run.json")])
+    with pytest.raises(AiosError, match=r"run\.json is missing.*--restart"):
+        drive()
+    drive(restart=True)
+    _, aside = run.storage.folders("runs")
+    assert run.storage.head(f"runs/{aside}/model/config.json")
+    assert run.storage.head(f"runs/{aside}/result.json")
 
 
 def test_other_data_is_refused_and_the_key_goes_on(drive, job_file):
@@ -118,7 +197,10 @@ def test_one_name_has_one_live_writer(drive):
         drive(restart=True)
 
 
-@pytest.mark.parametrize(("content", "message"), [(b'{"format": 2}', "newer aios-ray"), (b"[", "is damaged")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b'{"format": 99}', "newer aios-ray"), (b"[", "is damaged"), (b'{"format": 1}', "is damaged")],
+)
 def test_a_pin_that_cannot_be_read_is_named(drive, content, message):
     run = drive().run
     run.storage.put(run.key("run.json"), content)

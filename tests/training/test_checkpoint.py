@@ -9,15 +9,16 @@ import pytest
 from safetensors import safe_open
 
 from aios_ray.errors import AiosError
+from aios_ray.pipeline.export import export_run
 from aios_ray.runs.assignment import Interruption
-from aios_ray.runs.checkpoints import kept_steps
+from aios_ray.runs.checkpoints import NoSoundCheckpoint, kept_steps
 from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
 from tests.training.crew import crash_at, hold_uploads_until, set_constants, set_environment, stop_after
 from tests.training.reference import assert_same_weights, curve, load
 
-SMALL_FILES = partial(set_constants, {"aios_ray.training.checkpoint.FILE_BYTES": 40_000})
+SMALL_FILES = partial(set_constants, {"aios_ray.training.checkpoint.files.FILE_BYTES": 40_000})
 
 
 def changed(job, **train):
@@ -78,34 +79,69 @@ def flip(path):
     path.write_bytes(data)
 
 
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 @pytest.mark.parametrize(
-    ("pattern", "damage", "resumed_from", "warned"),
+    ("pattern", "damage"),
     [
-        ("6/*-1-0.safetensors", flip, 4, True),
-        ("6/*-0-0.safetensors", Path.unlink, 4, True),
-        ("6/checkpoint.json", flip, 4, True),
-        ("6/checkpoint.json", lambda path: path.write_bytes(b"\x80"), 4, True),
-        ("6/checkpoint.json", Path.unlink, 4, False),
-        ("*/*-1-0.safetensors", lambda path: path.write_bytes(b""), 0, True),
+        ("6/*-1-0.safetensors", flip),
+        ("6/*-0-0.safetensors", Path.unlink),
+        ("6/checkpoint.json", flip),
+        ("6/checkpoint.json", lambda path: path.write_bytes(b"\x80")),
+        ("6/checkpoint.json", Path.unlink),
     ],
-    ids=["flipped bit", "missing file", "changed marker", "broken marker", "no marker", "all damaged"],
+    ids=["flipped bit", "missing file", "changed marker", "broken marker", "no marker"],
 )
-def test_a_damaged_checkpoint_is_skipped(crew, job, straight, capsys, pattern, damage, resumed_from, warned):
+def test_a_damaged_checkpoint_is_skipped(crew, job, straight, capsys, pattern, damage):
+    made = job(workers=2, checkpoint_every_steps=2)
+    run = interrupted(crew, made, partial(crash_at, 8))
+    (path,) = Path(run.url("checkpoints")).glob(pattern)
+    damage(path)
+    assert_same_run(crew.train(made), straight)
+    assert read_history(run).attempts[-1].resumed_from == 4
+    assert "Warning: the checkpoint of step 6 is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "attempts"),
+    [("*/*-1-0.safetensors", flip, 2), ("*/checkpoint.json", flip, 1), ("*/checkpoint.json", Path.unlink, 1)],
+    ids=["files", "markers", "no markers"],
+)
+def test_a_run_without_a_sound_checkpoint_stops_and_keeps_all(crew, job, straight, pattern, damage, attempts):
     made = job(workers=2, checkpoint_every_steps=2)
     run = interrupted(crew, made, partial(crash_at, 8))
     for path in Path(run.url("checkpoints")).glob(pattern):
         damage(path)
-    assert_same_run(crew.train(made), straight)
-    assert read_history(run).attempts[-1].resumed_from == resumed_from
-    assert ("Warning: the checkpoint of step 6 is damaged" in capsys.readouterr().err) == warned
+    before = contents(run.url("checkpoints"))
+    with pytest.raises(NoSoundCheckpoint, match=r"(?s)step 6: .*checkpoints/6/.*--restart") as stop:
+        crew.train(made)
+    assert not isinstance(stop.value, Interruption)
+    assert (contents(run.url("checkpoints")), curve(run, "step")) == (before, list(range(1, 8)))
+    assert len(read_history(run).attempts) == attempts
+
+    assert_same_run(crew.train(made, restart=True), straight)
+    (aside,) = (Run(run.storage, n) for n in run.storage.folders("runs") if n.startswith(f"{run.name}."))
+    assert (contents(aside.url("checkpoints")), curve(aside, "step")) == (before, list(range(1, 8)))
+
+
+def test_an_export_outlives_the_damage_of_its_checkpoint(crew, job):
+    run = crew.train(job(max_steps=2, checkpoint_every_steps=1)).run
+    _, folder = export_run(run, 2, None, None, False)
+    before = contents(folder)
+    flip(next(Path(run.url("checkpoints/2")).glob("*.safetensors")))
+    with pytest.raises(AiosError, match=r"step 2 is damaged: .*checksum.*another --step: 1\."):
+        export_run(run, 2, None, None, False)
+    assert contents(folder) == before
 
 
 def test_a_checkpoint_from_a_newer_release_is_refused_and_kept(crew, job):
     made = job()
     run = interrupted(crew, made, partial(stop_after, 2))
     marker = Path(run.url("checkpoints/2/checkpoint.json"))
-    marker.write_text(json.dumps({"format": 2}))
-    with pytest.raises(AiosError, match="format 2, from a newer aios-ray"):
+    marker.write_text(json.dumps({"format": 99}))
+    with pytest.raises(AiosError, match="format 99, from a newer aios-ray"):
         crew.train(made)
     assert kept_steps(run) == [2]
 
@@ -115,7 +151,7 @@ def test_checkpoints_hold_only_json_and_safetensors(straight):
     with safe_open(tensors, "pt") as file:
         kinds = {name.partition("/")[0] for name in file.keys()}  # noqa: SIM118
     assert kinds == {"weight", "exp_avg", "exp_avg_sq"}
-    assert json.loads(marker.read_text()).items() >= {"format": 1, "step": 8, "seed": 42}.items()
+    assert json.loads(marker.read_text()).items() >= {"format": 2, "step": 8, "seed": 42}.items()
 
 
 def test_checkpoints_are_also_made_by_the_clock(crew, job):

@@ -1,0 +1,124 @@
+"""Bringing a run's stored records to today's format. No other code asks which format a record has.
+
+A record is verified as it was stored, and only then migrated, in memory. The names and values here are
+written out on purpose: they say what a released format meant, so they must not follow the code.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import xxhash
+
+from aios_ray.cache import seal
+from aios_ray.storage import Storage
+
+FORMAT = 2
+
+Fields = dict[str, Any]
+
+UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+"""What damaged content raises while it is decoded, verified, migrated or converted."""
+
+_FORMAT_1_TRAIN: Fields = {
+    "epochs": 1.0,
+    "max_steps": None,
+    "global_batch_sequences": 8,
+    "packing": True,
+    "seed": 42,
+    "learning_rate": 2e-5,
+    "schedule": "linear",
+    "warmup_fraction": 0.03,
+    "warmup_steps": None,
+    "final_learning_rate_fraction": 0.0,
+    "weight_decay": 0.0,
+    "betas": [0.9, 0.999],
+    "epsilon": 1e-8,
+    "max_grad_norm": 1.0,
+    "precision": "auto",
+}
+_FORMAT_1_LORA: Fields = {"rank": 16, "alpha": None, "dropout": 0.0, "target_modules": []}
+"""What a run of format 1 trained with, for each setting that its pin lacks."""
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def migrated(storage: Storage, key: str, content: bytes) -> Fields:
+    """Return the fields of the record that is stored under `key`, as today's format has them."""
+    fields = msgspec.json.decode(content, type=Fields)
+    version, name = msgspec.convert(fields, _Versioned).format, key.rpartition("/")[2]
+    seal.refuse_newer(storage.url(key), version, FORMAT)
+    if version < 1:
+        raise ValueError(f"there is no format {version}")
+    try:
+        if name == "checkpoint.json" and not _marker_is_intact(version, content, fields):
+            raise ValueError("it does not match its checksum")
+        for old in range(version, FORMAT):
+            if migration := _MIGRATIONS.get((name, old)):
+                fields = migration(fields, storage, key)
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"it is no record of format {version}: {error!r}") from None
+    return fields
+
+
+def _marker_is_intact(version: int, content: bytes, fields: Fields) -> bool:
+    if version > 1:
+        return seal.is_intact(content)
+    # Format 1 hashed its other fields as compact JSON, in their stored order, with a `seal` of 0.
+    hashed = {name: value for name, value in fields.items() if name != "format"} | {"seal": 0}
+    return bool(xxhash.xxh3_64_intdigest(msgspec.json.encode(hashed)) >> 11 == fields["seal"])
+
+
+def _marker_from_1(marker: Fields, _storage: Storage, _key: str) -> Fields:
+    """Format 1 gave each rank one file for each group of tensors, and cut rows as `torch.chunk` does."""
+    tensors = [{"name": name, "shape": shape} for group in marker["groups"] for name, shape in group.items()]
+    positions = {tensor["name"]: position for position, tensor in enumerate(tensors)}
+    files = []
+    for number, group in enumerate(marker["groups"]):
+        for rank in range(marker["workers"]):
+            slices = []
+            for name, shape in group.items():
+                rows = shape[0] if shape else 1
+                each = -(-rows // marker["workers"])
+                if rank * each < rows:
+                    slices.append([positions[name], rank * each, min((rank + 1) * each, rows)])
+            name = f"{marker['attempt']}-{rank}-{number}.safetensors"
+            files.append({"name": name, "checksum": marker["checksums"][rank][number], "slices": slices})
+    kept = {name: marker[name] for name in ("step", "seed", "attempt", "precision")}
+    return {**kept, "tensors": tensors, "files": files}
+
+
+def _pin_from_1(pin: Fields, storage: Storage, key: str) -> Fields:
+    """Format 1 pinned the settings as they were written, not as they were resolved."""
+    train = _FORMAT_1_TRAIN | pin["train"]
+    if train["max_steps"] is not None:
+        train["epochs"] = None
+    if train["warmup_steps"] is not None:
+        train["warmup_fraction"] = None
+    if train["precision"] == "auto":
+        train["precision"] = _precision_of_newest_marker(storage, key.rpartition("/")[0]) or "auto"
+    if (lora := pin["lora"]) is not None:
+        lora = _FORMAT_1_LORA | lora
+        lora["alpha"] = lora["alpha"] or 2 * lora["rank"]
+        lora["target_modules"] = sorted(set(lora["target_modules"]))
+    return pin | {"train": train, "lora": lora}
+
+
+def _precision_of_newest_marker(storage: Storage, run_folder: str) -> str | None:
+    steps = [name for name in storage.folders(f"{run_folder}/checkpoints") if name.isdecimal()]
+    for step in sorted(steps, key=int, reverse=True):
+        key = f"{run_folder}/checkpoints/{step}/checkpoint.json"
+        # Whoever loads that checkpoint reports its fault. The pin can be read without it.
+        with suppress(*UNREADABLE, seal.NewerFormat):
+            return str(migrated(storage, key, storage.find(key) or b"")["precision"])
+    return None
+
+
+_MIGRATIONS: dict[tuple[str, int], Callable[[Fields, Storage, str], Fields]] = {
+    ("run.json", 1): _pin_from_1,
+    ("checkpoint.json", 1): _marker_from_1,
+}
+"""By file name and format: what makes the next format of it. Any other record is the same in both."""

@@ -1,0 +1,133 @@
+"""Reading a checkpoint: into the training state on any mesh, or one whole weight at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from aios_ray.errors import AiosError
+from aios_ray.runs import checkpoints
+from aios_ray.runs.checkpoints import Marker, Slice, StoredFile
+from aios_ray.runs.run import DamagedRecord, Run
+from aios_ray.training.checkpoint.files import as_tensor, tensors_in
+from aios_ray.training.checkpoint.shards import LocalShard, Replicas, Tensors, local_shard
+from aios_ray.training.checkpoint.transfers import in_parallel
+from aios_ray.training.group import Group
+
+
+class Reader:
+    """The whole weights of a checkpoint. Each file is read once if they are asked for in order."""
+
+    def __init__(self, run: Run, step: int) -> None:
+        self.marker = checkpoints.read_marker(run, step)
+        self._run = run
+        self._positions = {tensor.name: position for position, tensor in enumerate(self.marker.tensors)}
+        self._homes: dict[int, list[tuple[Slice, StoredFile]]] = defaultdict(list)
+        for file in self.marker.files:
+            for piece in file.slices:
+                self._homes[piece.tensor].append((piece, file))
+        self._open: dict[str, tuple[StoredFile, Tensors]] = {}
+
+    def weight(self, name: str) -> torch.Tensor:
+        position = self._positions[f"weight/{name}"]
+        stored, homes = self.marker.tensors[position], sorted(self._homes[position], key=lambda home: home[0])
+        # A file may have no rows of this tensor and still have some of the next.
+        self._open = {
+            file.name: (file, tensors)
+            for file, tensors in self._open.values()
+            if file.slices[0].tensor <= position <= file.slices[-1].tensor
+        }
+        unread = [file for _, file in homes if file.name not in self._open]
+        self._open |= {file.name: (file, tensors) for file, tensors in _read(self._run, self.marker, unread)}
+        parts = [self._open[file.name][1][stored.name] for _, file in homes]
+        return torch.cat(parts).reshape(stored.shape) if parts else torch.empty(stored.shape)
+
+
+def resume(run: Run, group: Group, state: Tensors, note: Callable[[str], None]) -> int:
+    """Load the newest sound checkpoint into `state`, and return its step; 0 if the run has never had one.
+
+    Files go straight into `state`, a few at a time. A damaged checkpoint may so leave a part of itself
+    behind, but then an older one overwrites it all, or `NoSoundCheckpoint` is raised on every worker.
+    """
+    shards = {name: local_shard(name, tensor, group) for name, tensor in state.items()}
+    faults: list[tuple[int, str]] = []
+    for step in reversed(group.gathered(checkpoints.committed_steps(run) if group.rank == 0 else [])[0]):
+        damage = None
+        try:
+            _load_own_files(run, checkpoints.read_marker(run, step), shards)
+        except DamagedRecord as error:
+            damage = str(error)
+        if damage := next(filter(None, group.gathered(damage)), None):
+            faults.append((step, damage))
+            continue
+        for shard in shards.values():
+            _merge_replicas(shard)
+        for skipped, fault in faults:
+            note(f"Warning: the checkpoint of step {skipped} is damaged, and is skipped: {fault}")
+        return step
+    if faults:
+        raise checkpoints.no_sound_checkpoint(run, faults)
+    return 0
+
+
+def _load_own_files(run: Run, marker: Marker, shards: dict[str, LocalShard]) -> None:
+    """Fill in the rows that this worker reads from the storage. Those that its replicas read are zeroed."""
+    stored_shapes = {tensor.name: tensor.shape for tensor in marker.tensors}
+    if stored_shapes != {name: list(shard.tensor.shape) for name, shard in shards.items()}:
+        raise AiosError(
+            f"The checkpoint of step {marker.step} has other tensors than this model. Use the library "
+            f"versions that `aios runs show {run.name}` lists, or add --restart."
+        )
+    for shard in shards.values():
+        if shard.replicas.count > 1:
+            shard.data().zero_()
+    in_order = [shards[tensor.name] for tensor in marker.tensors]
+    own = _own_slices(marker, in_order)
+    for file, tensors in _read(run, marker, [file for file in marker.files if file.name in own]):
+        for piece in own[file.name]:
+            shard, stored = in_order[piece.tensor], tensors[marker.tensors[piece.tensor].name]
+            rows = _overlap(piece, shard)
+            source = stored[rows.start - piece.start : rows.stop - piece.start]
+            # CUDA returns once it has staged pageable memory, so the file may be freed right away.
+            shard.view(rows.start, rows.stop).copy_(source, non_blocking=True)
+
+
+def _own_slices(marker: Marker, shards: Sequence[LocalShard]) -> dict[str, list[Slice]]:
+    """Return the slices that this worker reads, by the name of their file.
+
+    A file can only be verified whole, so replicas take turns at the files that they all need.
+    """
+    own: dict[str, list[Slice]] = defaultdict(list)
+    turns: dict[Replicas, int] = defaultdict(int)
+    for file in marker.files:
+        needed: dict[Replicas, list[Slice]] = defaultdict(list)
+        for piece in file.slices:
+            if _overlap(piece, shards[piece.tensor]):
+                needed[shards[piece.tensor].replicas].append(piece)
+        for replicas, pieces in needed.items():
+            if turns[replicas] % replicas.count == replicas.index:
+                own[file.name] += pieces
+            turns[replicas] += 1
+    return own
+
+
+def _merge_replicas(shard: LocalShard) -> None:
+    """Give each replica the rows that the others have read, over the workers' own, faster network."""
+    if shard.replicas.count > 1 and (data := shard.data()).numel():
+        merged = data.contiguous()
+        # All but one replica have zeros in each row. Added as bytes, even -0.0 keeps its bits.
+        dist.all_reduce(merged.view(-1).view(torch.uint8), group=shard.replicas.process_group)
+        if merged is not data:
+            data.copy_(merged)
+
+
+def _overlap(piece: Slice, shard: LocalShard) -> range:
+    return range(max(piece.start, shard.rows.start), min(piece.stop, shard.rows.stop))
+
+
+def _read(run: Run, marker: Marker, files: Sequence[StoredFile]) -> Iterator[tuple[StoredFile, Tensors]]:
+    contents = in_parallel(partial(checkpoints.read_file, run, marker.step), files)
+    for file, content in zip(files, contents, strict=True):
+        yield file, tensors_in(as_tensor(content))

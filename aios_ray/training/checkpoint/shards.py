@@ -1,0 +1,75 @@
+"""Which rows of a tensor a worker holds, and which other workers hold the same."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from aios_ray.training.group import Group
+from aios_ray.training.mesh import local
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The workers that hold the same rows as this one."""
+
+    index: int
+    """This worker's place among them."""
+    count: int
+    process_group: dist.ProcessGroup | None
+    """None is torch's name for all workers. It is also what a worker without replicas has, and never uses."""
+
+
+@dataclass(frozen=True)
+class LocalShard:
+    """The rows of a tensor that this worker holds.
+
+    Of 10 rows on a mesh of 2 replicas by 2 shards, the workers at (0, 1) and (1, 1) both hold rows 5 to 9.
+    The first of them saves rows 5 to 7, and the second rows 8 and 9.
+    """
+
+    tensor: torch.Tensor
+    rows: range
+    replicas: Replicas
+
+    @property
+    def rows_to_save(self) -> range:
+        return _chunk(self.rows, self.replicas.index, self.replicas.count)
+
+    def data(self) -> torch.Tensor:
+        """Return the held rows, sharing their memory. FSDP may move that, so the result is not to be kept."""
+        return torch.atleast_1d(local(self.tensor))
+
+    def view(self, start: int, stop: int) -> torch.Tensor:
+        """Return some of the held rows, by their numbers in the whole tensor."""
+        return self.data()[start - self.rows.start : stop - self.rows.start]
+
+
+def local_shard(name: str, tensor: torch.Tensor, group: Group) -> LocalShard:
+    """Find this worker's part of a tensor from its mesh and placements. A plain one is whole everywhere."""
+    rows = range(tensor.shape[0] if tensor.ndim else 1)
+    if not isinstance(tensor, DTensor):
+        return LocalShard(tensor, rows, Replicas(group.rank, group.size, None))
+    mesh, coordinate = tensor.device_mesh, tensor.device_mesh.get_coordinate()
+    by_rows = tuple(tensor.placements) in [(Shard(0),), (Replicate(), Shard(0))]
+    if not by_rows or mesh.size() != group.size or coordinate is None:
+        raise ValueError(
+            f"{name} is placed as {tensor.placements} on {mesh.size()} of {group.size} workers, and a "
+            "checkpoint needs (Shard(0),) or (Replicate(), Shard(0)) on all of them"
+        )
+    replicas = Replicas(0, 1, None)
+    if mesh.ndim == 2 and mesh.size(0) > 1:
+        replicas = Replicas(coordinate[0], mesh.size(0), mesh.get_group(0))
+    shard = LocalShard(tensor, _chunk(rows, coordinate[-1], mesh.size(mesh.ndim - 1)), replicas)
+    if len(shard.data()) != len(shard.rows):
+        raise ValueError(f"{name} has {len(shard.data())} rows here, and Shard(0) means {len(shard.rows)}")
+    return shard
+
+
+def _chunk(rows: range, index: int, count: int) -> range:
+    """Cut rows as `torch.chunk` does, which is what `Shard` means. The last parts may be short or empty."""
+    each = -(-len(rows) // count)
+    return rows[index * each : (index + 1) * each]
