@@ -5,7 +5,7 @@ INSTALL ?= $(BIN)/python -m pip install --quiet
 ISOLATE ?= 1
 export ISOLATE
 
-.PHONY: install demo test test-first-half test-second-half lint docs bench
+.PHONY: install demo test test-first-half test-second-half test-oldest-torch lint docs bench
 
 install: .venv/.installed
 
@@ -28,6 +28,11 @@ test-first-half:
 	scripts/isolate $(BIN)/pytest $(FIRST_HALF) --quiet
 test-second-half:
 	scripts/isolate $(BIN)/pytest $(addprefix --ignore=,$(FIRST_HALF)) --quiet
+
+# The training tests again, with the oldest torch that is supported ahead of the installed one.
+OLDEST_TORCH := 2.11.0
+test-oldest-torch: .venv/.dev .venv/.models .tools/.installed .venv/torch-$(OLDEST_TORCH)/.installed
+	PYTHONPATH=$(CURDIR)/.venv/torch-$(OLDEST_TORCH) scripts/isolate $(BIN)/pytest $(or $(TESTS),tests/training) --quiet
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -56,6 +61,11 @@ bench: .venv/.dev .venv/.models .venv/.weights .tools/.installed .peers/.install
 
 .venv/.dev: .venv/.installed
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# Its only wheel for Linux brings CUDA's libraries, 4.5 GB in all, and runs on a CPU too.
+.venv/torch-%/.installed: | .venv/.installed
+	$(INSTALL) --target $(@D) torch==$*
 	touch $@
 
 .venv/.models: .venv/.dev tests/download.py tests/support.py

@@ -18,12 +18,12 @@ from aios_ray.errors import AiosError
 from aios_ray.job import Job, TrainSettings
 from aios_ray.pipeline.prepare import mend
 from aios_ray.pipeline.watch import Stopped, Watch
-from aios_ray.runs import checkpoints, fit, tuning
+from aios_ray.runs import checkpoints, fit
 from aios_ray.runs.assignment import Assignment, Interruption, Unreachable, may_pass
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.history import read_history
 from aios_ray.runs.journal import Progress
-from aios_ray.runs.run import PROGRESS, Run
+from aios_ray.runs.run import MEMORY_LIMIT, PROGRESS, Run
 from aios_ray.storage import StorageError
 from aios_ray.storage.lease import Ticket
 
@@ -116,7 +116,7 @@ def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Place
     job, train = ready.job, ready.job.train
     restarting, repaired, in_vain = False, False, 0
     while True:
-        saved, limit = _newest_checkpoint(ready), ready.run.storage.find(ready.run.key(tuning.MEMORY_LIMIT))
+        saved, limit = _newest_checkpoint(ready), ready.run.storage.find(ready.run.key(MEMORY_LIMIT))
         try:
             return attempt(ready, *place(restarting or saved > 0))
         except fit.OutOfMemory:
@@ -135,7 +135,7 @@ def _with_restarts(ready: Ready, session: Session, place: Callable[[bool], Place
             if isinstance(interruption, Unreachable) and not restarting:
                 raise
             in_vain = in_vain + 1 if _newest_checkpoint(ready) == saved else 1
-            if ready.run.storage.find(ready.run.key(tuning.MEMORY_LIMIT)) != limit:
+            if ready.run.storage.find(ready.run.key(MEMORY_LIMIT)) != limit:
                 in_vain = 0  # The other workers may have reported only that they lost this one.
             if in_vain > train.max_restarts:
                 raise GaveUp(

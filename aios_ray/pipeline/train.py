@@ -20,13 +20,14 @@ from aios_ray.job import Job
 from aios_ray.pipeline.attempts import Launch, Ready, launcher
 from aios_ray.pipeline.prepare import Prepared, fulfil, made_whole, mend, prepare, requested
 from aios_ray.runs import base_model, upkeep
+from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.base_model import Origin
 from aios_ray.runs.checkpoints import check_markers, kept_steps
 from aios_ray.runs.compatibility import check_length, check_tokenizer
 from aios_ray.runs.journal import read_metrics
 from aios_ray.runs.pin import Pin, as_pinned, check_dataset, check_settings, pin, read_pin
 from aios_ray.runs.report import report
-from aios_ray.runs.run import LAYOUT, METRICS, MODEL, MOVING, PIN, REPORT, RESULT, Result, Run
+from aios_ray.runs.run import LAYOUT, MEMORY_LIMIT, METRICS, MODEL, MOVING, PIN, REPORT, RESULT, Result, Run
 from aios_ray.storage import open_storage
 from aios_ray.storage.lease import Ticket
 
@@ -105,8 +106,10 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch | No
         try:
             if not run.read(RESULT, Result):
                 start(Ready(job, run, lease.ticket, layout.steps, shape, dataset), session)
-        except AiosError:
-            if not pinned:
+        except AiosError as error:
+            # torchrun may restart the workers, which then need the limit that this attempt has left.
+            stepped_down = isinstance(error, Interruption) and run.storage.head(run.key(MEMORY_LIMIT))
+            if not (pinned or stepped_down):
                 _forget_if_untrained(run, lease.ticket)
             raise
         finally:

@@ -96,10 +96,7 @@ def pinned_precision(run: Run, pinned: Pin, resolved_here: Precision) -> Precisi
 
 def as_pinned(job: Job, pinned: Pin) -> Job:
     """Return the job with the run's precision in place of `auto`, so that memory is estimated for that."""
-    if job.train.precision != "auto":
-        return job
-    train = job.train.model_copy(update={"precision": pinned.train["precision"]})
-    return job.model_copy(update={"train": train})
+    return job.with_train(precision=pinned.train["precision"]) if job.train.precision == "auto" else job
 
 
 def check_settings(run: Run, pinned: Pin, job: Job, model: Origin) -> None:

@@ -18,6 +18,7 @@ from aios_ray.storage.lease import Holder, Lease
 PIN = "run.json"
 PRECISION = "precision.json"
 LAST_CHECKPOINT = "last_checkpoint.json"
+MEMORY_LIMIT = "memory_limit.json"
 LAYOUT = "layout.json"
 HISTORY = "history.json"
 PROGRESS = "progress.json"

@@ -12,10 +12,9 @@ import msgspec
 from aios_ray.job import Job
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.memory import PassSize, Workload
-from aios_ray.runs.run import DamagedRecord, Run
+from aios_ray.runs.run import MEMORY_LIMIT, DamagedRecord, Run
 
 H100_FLOPS = 989e12
-MEMORY_LIMIT = "memory_limit.json"
 
 _USABLE_SHARE = 0.9
 """The rest is for the driver, NCCL, fragmentation and the estimate's error."""
@@ -72,7 +71,7 @@ def evened(sequences: int, per_worker: int) -> int:
     return -(-per_worker // -(-per_worker // sequences))
 
 
-class _Limit(msgspec.Struct, frozen=True):
+class MemoryLimit(msgspec.Struct, frozen=True):
     """The most that attempts may take on, since more ran out of memory."""
 
     setup: str
@@ -88,7 +87,7 @@ def setup_of(job: Job, workers: int, on_gpus: bool) -> str:
 
 def read_limit(run: Run, setup: str) -> PassSize | None:
     with suppress(DamagedRecord):
-        if (limit := run.read(MEMORY_LIMIT, _Limit)) and limit.setup == setup:
+        if (limit := run.read(MEMORY_LIMIT, MemoryLimit)) and limit.setup == setup:
             return PassSize(limit.micro_batch_sequences, limit.recomputed_layers)
     return None
 
@@ -102,5 +101,5 @@ def lower_limit(run: Run, job: Job, setup: str, failed: PassSize, layers: int) -
         lower = PassSize(sequences, min(recomputed + -(-layers // 4), layers))
     else:
         return None
-    run.write(MEMORY_LIMIT, _Limit(setup, *lower))
+    run.write(MEMORY_LIMIT, MemoryLimit(setup, *lower))
     return lower

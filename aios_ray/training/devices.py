@@ -6,11 +6,12 @@ import psutil
 import torch
 
 from aios_ray.errors import UsageError
+from aios_ray.runs.pin import Precision
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def resolve_precision(setting: str, device: torch.device) -> str:
+def resolve_precision(setting: str, device: torch.device) -> Precision:
     """Return what `train.precision` means on `device`."""
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if setting == "bf16" and device.type == "cuda" and not has_bf16:
@@ -18,7 +19,7 @@ def resolve_precision(setting: str, device: torch.device) -> str:
             f"{torch.cuda.get_device_name(device)} has no bf16. Use other GPUs, or set train.precision=fp32 "
             "(with --restart, if the run has begun)."
         )
-    return setting if setting != "auto" else "bf16" if has_bf16 else "fp32"
+    return "bf16" if setting == "bf16" or (setting == "auto" and has_bf16) else "fp32"
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:

@@ -13,8 +13,8 @@ from aios_ray.runs import checkpoints, fit
 from aios_ray.runs.assignment import Assignment
 from aios_ray.runs.base_model import shape_of
 from aios_ray.runs.journal import Journal, Metrics, Progress
-from aios_ray.runs.pin import Pin, library_versions
-from aios_ray.runs.run import LAYOUT, MODEL, PIN, RESULT, Result, now
+from aios_ray.runs.pin import Pin, library_versions, pinned_precision, read_pin
+from aios_ray.runs.run import LAYOUT, MODEL, RESULT, Result, now
 from aios_ray.runs.trackers import tracking
 from aios_ray.storage import open_storage
 from aios_ray.training.checkpoint import Saver, resume
@@ -43,15 +43,15 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
     with _stepping_down(assignment, group, journal.progress), explained(job), ExitStack() as stack:
         if first:
             stack.enter_context(journal)
-        pin, layout = run.read(PIN, Pin), run.read(LAYOUT, Layout)
-        assert pin and layout and job.model
+        pin, layout = _pin_with_precision(assignment, group, journal.note), run.read(LAYOUT, Layout)
+        assert layout and job.model
+        precision = pin.train["precision"]
         dataset, eval_dataset = (Dataset.open(run.storage, pin.dataset_key, s) for s in ("train", "eval"))
         plan = Plan(Windows(dataset, train.seed, train.packing), train.global_batch_sequences, layout)
         evaluation = held_out(eval_dataset)
         if pin.model.fingerprint:  # Its files are pinned, not its place: the folder may have been moved.
             pin = replace(pin, model=replace(pin.model, name=job.model.name_or_path))
 
-        precision = resolve_precision(train.precision, group.device)
         with journal.timed("load"):
             subject = Subject.open(run, pin, dataset, job.model.trust_remote_code)
             model = parallelize(
@@ -104,6 +104,18 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
         if first:
             assignment.check_writer()
             run.write(RESULT, Result(done, now()))
+
+
+def _pin_with_precision(assignment: Assignment, group: Group, note: Callable[[str], None]) -> Pin:
+    """Return the run's pin, once `precision: auto` has come to what the run's first workers made of it."""
+    pin = read_pin(assignment.run)
+    assert pin
+    precision = pinned_precision(
+        assignment.run, pin, resolve_precision(assignment.job.train.precision, group.device)
+    )
+    if precision == "fp32" and resolve_precision("auto", group.device) == "bf16":
+        note("This run is pinned to fp32. On these GPUs, a run in bf16 is several times as fast.")
+    return replace(pin, train=pin.train | {"precision": precision})
 
 
 @contextmanager

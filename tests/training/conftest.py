@@ -14,7 +14,7 @@ def crew(own_folders):
     with pytest.MonkeyPatch.context() as patch:
         # glibc then returns freed tensors to the system at once, so that memory can be measured.
         patch.setenv("MALLOC_MMAP_THRESHOLD_", "1000000")
-        crew = Crew(3)
+        crew = Crew(4)
     yield crew
     crew.close()
 

@@ -21,10 +21,6 @@ from tests.training.reference import assert_same_weights, curve, load
 SMALL_FILES = partial(set_constants, {"aios_ray.training.checkpoint.files.FILE_BYTES": 40_000})
 
 
-def changed(job, **train):
-    return job.model_copy(update={"train": job.train.model_copy(update=train)})
-
-
 def interrupted(crew, job, *faults):
     with pytest.raises(Interruption):
         crew.train(job, *faults)
@@ -40,12 +36,12 @@ def assert_same_run(found, expected):
 
 def test_a_run_goes_on_with_other_workers_and_strategies(crew, job, straight):
     made = job(checkpoint_every_steps=2)
-    run = interrupted(crew, changed(made, workers=2), partial(crash_at, 4), SMALL_FILES)
+    run = interrupted(crew, made.with_train(workers=2), partial(crash_at, 4), SMALL_FILES)
     assert (kept_steps(run), curve(run, "step")) == ([2], [1, 2, 3])
-    interrupted(crew, changed(made, workers=3, strategy="fsdp"), partial(stop_after, 5), SMALL_FILES)
+    interrupted(crew, made.with_train(workers=3, strategy="fsdp"), partial(stop_after, 5), SMALL_FILES)
     assert kept_steps(run) == [4, 5]
-    interrupted(crew, changed(made, workers=2, strategy="fsdp"), partial(crash_at, 8))
-    trained = crew.train(changed(made, workers=3))
+    interrupted(crew, made.with_train(workers=2, strategy="fsdp"), partial(crash_at, 8))
+    trained = crew.train(made.with_train(workers=3))
     assert_same_run(trained, straight)
     assert curve(run, "workers") == [2, 2, 3, 3, 3, 2, 3, 3]
     assert [attempt.resumed_from for attempt in read_history(run).attempts] == [0, 2, 5, 6]
@@ -70,7 +66,7 @@ def test_lora_resumes_across_strategies(crew, job):
     lora = "model.lora.rank=2"  # Fewer rows than workers, so one worker's slice is empty.
     made = job(lora, workers=3, strategy="fsdp")
     interrupted(crew, made, partial(stop_after, 5))
-    assert_same_run(crew.train(changed(made, workers=2, strategy="ddp")), crew.train(job(lora)))
+    assert_same_run(crew.train(made.with_train(workers=2, strategy="ddp")), crew.train(job(lora)))
 
 
 def flip(path):
@@ -173,13 +169,13 @@ def test_a_run_resumes_in_a_bucket(crew, job, straight, minio, s3):
     crew.call(3, set_environment, minio.env)
     made = job(f"storage={s3}", workers=2)
     interrupted(crew, made, partial(stop_after, 5))
-    trained = crew.train(changed(made, workers=3, strategy="fsdp"))
+    trained = crew.train(made.with_train(workers=3, strategy="fsdp"))
     assert curve(trained.run) == pytest.approx(curve(straight.run), rel=1e-5)
 
     following = crew.train(job(f"model.name_or_path={trained.as_json()['model']}", max_steps=1))
     assert following.as_json()["initial_eval_loss"] == pytest.approx(trained.as_json()["eval_loss"], rel=1e-5)
 
-    again = crew.train(changed(made, max_steps=1), restart=True)
+    again = crew.train(made.with_train(max_steps=1), restart=True)
     aside = next(name for name in again.run.storage.folders("runs") if name != made.name)
     assert kept_steps(Run(again.run.storage, aside)) == [5, 8]
     assert kept_steps(again.run) == [1]

@@ -20,18 +20,10 @@ from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
 from aios_ray.training.checkpoint import Reader, files, save, transfers
 from tests.training import meshes
-from tests.training.crew import Crew
 from tests.training.meshes import bits, whole_state
 
 MESHES = [(1, None), (3, None), (3, (3,)), (1, (1, 1)), (3, (3, 1)), (2, (1, 2)), (4, (2, 2))]
 """The number of workers, and the shape of their mesh."""
-
-
-@pytest.fixture(scope="module")
-def four(own_folders):
-    crew = Crew(4)
-    yield crew
-    crew.close()
 
 
 @contextmanager
@@ -57,8 +49,8 @@ def assert_loads_everywhere(crew, run, step):
 
 
 @pytest.mark.parametrize(("workers", "shape"), MESHES, ids=str)
-def test_each_row_is_stored_once_and_loads_on_any_mesh(four, job, workers, shape):
-    run, state = saved(four, job(), workers, shape, steps=(1, 2)), whole_state(2)
+def test_each_row_is_stored_once_and_loads_on_any_mesh(crew, job, workers, shape):
+    run, state = saved(crew, job(), workers, shape, steps=(1, 2)), whole_state(2)
     marker, stored_bytes = read_marker(run, 2), Counter()
     for file in marker.files:
         path = Path(run.url(f"checkpoints/2/{file.name}"))
@@ -71,10 +63,10 @@ def test_each_row_is_stored_once_and_loads_on_any_mesh(four, job, workers, shape
     assert stored_bytes.total() == sum(tensor.nbytes for tensor in state.values())
     assert min(stored_bytes.values()) > stored_bytes.total() / workers / 2
     assert len(stored_bytes) == workers
-    assert_loads_everywhere(four, run, 2)
+    assert_loads_everywhere(crew, run, 2)
 
 
-def test_a_checkpoint_of_format_1_and_three_workers_loads_on_any_mesh(four, job):
+def test_a_checkpoint_of_format_1_and_three_workers_loads_on_any_mesh(crew, job):
     made, state = job(), whole_state(5)
     run, groups = Run(open_storage(made.storage), made.name), [list(state)[:4], list(state)[4:]]
 
@@ -92,14 +84,14 @@ def test_a_checkpoint_of_format_1_and_three_workers_loads_on_any_mesh(four, job)
     seal = xxhash.xxh3_64_intdigest(json.dumps(marker | {"seal": 0}, separators=(",", ":")).encode()) >> 11
     content = json.dumps({"format": 1, **marker, "seal": seal}).encode()
     run.storage.put(run.key("checkpoints/5/checkpoint.json"), content)
-    assert_loads_everywhere(four, run, 5)
+    assert_loads_everywhere(crew, run, 5)
 
 
 @pytest.mark.parametrize(("workers", "shape"), [(3, None), (3, (3, 1)), (4, (2, 2))], ids=str)
-def test_replicas_share_the_reading(four, job, workers, shape):
-    run = saved(four, job(), 2, (2,))
+def test_replicas_share_the_reading(crew, job, workers, shape):
+    run = saved(crew, job(), 2, (2,))
     marker = read_marker(run, 1)
-    reads = [names for _, _, names in four.call(workers, meshes.load_step, run, shape, 1)]
+    reads = [names for _, _, names in crew.call(workers, meshes.load_step, run, shape, 1)]
     counts = Counter(name for names in reads for name in names)
     for file in marker.files:
         # Plain tensors have other replicas than those on a mesh, so a file of both kinds has two readers.
@@ -108,26 +100,26 @@ def test_replicas_share_the_reading(four, job, workers, shape):
     assert all(reads)
 
 
-def test_an_export_reads_each_file_once(four, job):
-    reader = Reader(saved(four, job(), 3, (3,)), 1)
+def test_an_export_reads_each_file_once(crew, job):
+    reader = Reader(saved(crew, job(), 3, (3,)), 1)
     with mock.patch.object(checkpoints, "read_file", wraps=checkpoints.read_file) as reading:
         for name in whole_state(1):
             reader.weight(name.removeprefix("weight/"))
     assert reading.call_count == len(reader.marker.files)
 
 
-def test_nothing_of_a_damaged_checkpoint_is_left_in_the_state(four, job):
-    run = saved(four, job(), 4, (2, 2), steps=(1, 2))
+def test_nothing_of_a_damaged_checkpoint_is_left_in_the_state(crew, job):
+    run = saved(crew, job(), 4, (2, 2), steps=(1, 2))
     Path(run.url(f"checkpoints/2/{read_marker(run, 2).files[-1].name}")).write_bytes(b"")
-    assert_loads_everywhere(four, run, 1)
+    assert_loads_everywhere(crew, run, 1)
     Path(run.url(f"checkpoints/1/{read_marker(run, 1).files[0].name}")).unlink()
     with pytest.raises(NoSoundCheckpoint, match=r"(?s)step 2: .*checksum.*step 1: .*missing"):
-        four.call(4, meshes.load_step, run, (2, 2), 1)
+        crew.call(4, meshes.load_step, run, (2, 2), 1)
 
 
-def test_another_placement_is_refused_before_the_first_step(four, job):
+def test_another_placement_is_refused_before_the_first_step(crew, job):
     with assigned(job()) as assignment, pytest.raises(RuntimeError, match="weight/w is placed as"):
-        four.call(2, meshes.save_by_columns, assignment)
+        crew.call(2, meshes.save_by_columns, assignment)
 
 
 def test_buffers_are_pageable_once_pinning_fails():

@@ -1,19 +1,22 @@
 """What only a GPU can show. `pytest -m gpu tests/training` needs neither Ray nor a network."""
 
+import warnings
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
-from aios_ray.training.attention import attend, row_arguments
 
-from aios_ray.errors import AiosError
 from aios_ray.runs.assignment import Interruption
+from aios_ray.runs.fit import SteppedDown
 from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
+from aios_ray.training.compute.attention_kernels import VARLEN, VARLEN_AND_CUDNN
+from aios_ray.training.fast_paths.kernels import Heads, agrees
 from aios_ray.training.meter import peak_flops
 from tests.support import aios_json
-from tests.training.crew import Crew, exhaust_memory, stop_after
+from tests.training.crew import Crew, before_step, exhaust_memory, stop_after
 from tests.training.reference import assert_follows, curve, plain_loop
 
 GPUS = min(torch.cuda.device_count(), 2)
@@ -28,19 +31,30 @@ def gpus(own_folders):
     crew.close()
 
 
-@pytest.mark.parametrize("window", [None, 24])
-def test_variable_length_attention_matches_row_by_row(window):
-    torch.manual_seed(0)
-    lengths = torch.tensor([70, 1, 130, 25])
-    inputs = [torch.randn(1, heads, 226, 64, device="cuda", requires_grad=True) for heads in (8, 2, 2)]
-    results = []
-    for in_bf16 in (True, False):
-        with torch.autocast("cuda", torch.bfloat16, enabled=in_bf16):
-            arguments = row_arguments(lengths, inputs[0].device)
-            output, _ = attend(torch.nn.Identity(), *inputs, None, sliding_window=window, **arguments)
-        results.append([output.float(), *torch.autograd.grad(output.float().square().sum(), inputs)])
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() / expected.norm() < 0.02
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize(("kernel", "window"), [(VARLEN, None), (VARLEN, 24), (VARLEN_AND_CUDNN, None)])
+def test_each_attention_kernel_matches_plain_attention(kernel, window, size):
+    if kernel == VARLEN_AND_CUDNN and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("cuDNN's attention is meant for Hopper and later")
+    assert agrees(
+        kernel, Heads(8, 2, size, window), [5000, 4096, 130, 1], torch.device("cuda"), torch.bfloat16
+    )
+
+
+@contextmanager
+def counting_waits(group):
+    """Those of the third step, by which everything has been compiled and allocated."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with before_step(lambda _, step: torch.cuda.set_sync_debug_mode(int(step == 3))):
+            yield
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_step_waits_for_the_device_once(gpus, job, strategy):
+    made = job(workers=GPUS, strategy=strategy, compile=True, micro_batch_sequences=1, max_steps=4)
+    assert gpus.train(made, counting_waits).steps == 4
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -63,7 +77,9 @@ def test_bf16_keeps_close(gpus, job, family, settings):
     assert curve(trained.run) == pytest.approx(
         plain_loop(made, trained.dataset_key, trained.steps)[0], rel=0.02
     )
-    assert read_history(trained.run).attempts[0].notes == []
+    attempt = read_history(trained.run).attempts[0]
+    assert (attempt.notes, attempt.path.attention) == ([], VARLEN)
+    assert attempt.path.compiled == settings.get("compile", False)
     assert min(curve(trained.run, "peak_memory_bytes")) > 0
     if peak_flops(torch.cuda.get_device_name()):
         assert all(0 <= mfu < 1 for mfu in curve(trained.run, "mfu"))
@@ -84,6 +100,8 @@ def test_lora_learns(gpus, job, strategy):
     assert result["eval_loss"] < result["initial_eval_loss"]
 
 
-def test_out_of_memory_is_explained(gpus, job):
-    with pytest.raises(AiosError, match="ran out of memory"):
-        gpus.train(job(), exhaust_memory)
+def test_after_out_of_memory_the_next_attempt_takes_less(gpus, job):
+    made = job()
+    with pytest.raises(SteppedDown, match="at most 2 sequences"):
+        gpus.train(made, exhaust_memory)
+    assert read_history(gpus.train(made).run).attempts[-1].path.micro_batch_sequences <= 2

@@ -1,16 +1,45 @@
 """The same curves and weights as a plain loop, however the work is divided."""
 
+import shutil
+from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from aios_ray import open_dataset
 from aios_ray.runs.history import read_history
 from aios_ray.runs.journal import read_metrics
-from tests.training.crew import set_constants, trace_only
+from tests.training.crew import before_step, set_constants, trace_only
 from tests.training.reference import assert_follows, curve, held_out_losses, load, plain_loop
 
 SMALL_CHUNKS = partial(set_constants, {"aios_ray.runs.memory._CPU_LOGITS_PER_CHUNK": 384 * 7})
+
+ROUTED = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class Config(LlamaConfig):
+    model_type = "routed"
+
+def route(mlp, inputs, output):
+    chosen = (inputs[0][..., :8] > 0).long().mul(2 ** torch.arange(8)).sum(-1) % 200
+    return output + sum((chosen == n)[..., None] * mlp.experts[n].bias for n in chosen.unique().tolist())
+
+class Model(LlamaForCausalLM):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp.experts = torch.nn.ModuleList(
+                torch.nn.ParameterDict({"bias": torch.zeros(32)}) for _ in range(200)
+            )
+            layer.mlp.register_forward_hook(route)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +62,65 @@ def test_any_workers_follow_a_plain_loop(crew, job, expected, strategy, workers,
 def test_saving_memory_changes_nothing(crew, job, expected, strategy):
     made = job(workers=2, strategy=strategy, activation_checkpointing=True)
     assert_follows(crew.train(made, SMALL_CHUNKS), expected)
+
+
+def two_by_two(group):
+    from aios_ray.training.mesh import Mesh
+
+    return mock.patch.object(Mesh, "of", lambda group, _: Mesh(group, timedelta(seconds=120), 2, 2))
+
+
+def test_a_mesh_of_replicas_and_shards_follows_a_plain_loop(crew, job, expected):
+    assert_follows(crew.train(job(workers=4, strategy="fsdp"), two_by_two), expected)
+
+
+@contextmanager
+def counting_exchanges(group):
+    """Each step has several passes, and exchanges each unit's gradients once, before its backward pass ends."""
+    import torch.distributed as dist
+
+    from aios_ray.training.group import Group
+
+    events, reduce, table = [], dist.all_reduce, Group.table
+
+    def watch(trainer, step):
+        if step == 1:
+            first_layer = trainer.model.log_probs.layers[0].layer
+            first_layer.mlp.register_full_backward_hook(lambda *_: events.append("backward"))
+        events.append("step")
+
+    with (
+        mock.patch.object(dist, "all_reduce", lambda *a, **k: (events.append("reduce"), reduce(*a, **k))[1]),
+        mock.patch.object(Group, "table", lambda *a: (events.append("wait"), table(*a))[1]),
+        before_step(watch),
+    ):
+        yield
+    step = " ".join(events).split("step")[1].split()
+    assert step == ["backward", "backward", "reduce", "backward", "reduce", "reduce", "wait"]
+
+
+def test_replicas_exchange_gradients_once_and_during_the_backward_pass(crew, job):
+    assert crew.train(job(workers=2, precision="bf16", max_steps=2), counting_exchanges).steps == 2
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_experts_that_only_some_workers_use(crew, job, model, tmp_path, strategy):
+    """Each expert is a module of its own here, and gets a gradient only where a token reaches it."""
+    folder = shutil.copytree(model(), tmp_path / "model")
+    (folder / "routed.py").write_text(ROUTED)
+    own = '"routed", "auto_map": {"AutoConfig": "routed.Config", "AutoModelForCausalLM": "routed.Model"}'
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace('"llama"', own))
+    weights = load_file(folder / "model.safetensors")
+    weights |= {f"model.layers.{n}.mlp.experts.{e}.bias": torch.zeros(32) for n in (0, 1) for e in range(200)}
+    save_file({name: weight.clone() for name, weight in weights.items()}, folder / "model.safetensors")
+    settings = [
+        f"model.name_or_path={folder}",
+        f"tokenizer.name_or_path={model()}",
+        "model.trust_remote_code=true",
+    ]
+    alone, spread = (crew.train(job(*settings, workers=n, strategy=strategy, max_steps=3)) for n in (1, 3))
+    for name in ("loss", "grad_norm"):
+        assert curve(spread.run, name) == pytest.approx(curve(alone.run, name), rel=1e-4)
 
 
 @pytest.mark.parametrize("saving", [{}, {"strategy": "fsdp", "activation_checkpointing": True}])
