@@ -11,4 +11,3 @@ train:
   epochs: 3
   packing: false   # so few rows would fill one sequence, and make an epoch one step
   learning_rate: 2e-4
-  activation_checkpointing: true

@@ -118,8 +118,8 @@ def _balanced(batch: Batch, costs: NDArray[np.float64], workers: int, capacity: 
         homes = _dearest_first(costs, batch.lengths, passes, capacity)
         if homes.max() < passes:
             return _members(homes)
-    by_sequence = [np.add.reduceat(values, batch.bounds[:-1]) for values in (costs, batch.lengths)]
-    while (homes := _dearest_first(*by_sequence, passes, capacity)).max() >= passes:
+    costs, sizes = (np.add.reduceat(of_rows, batch.bounds[:-1]) for of_rows in (costs, batch.lengths))
+    while (homes := _dearest_first(costs, sizes, passes, capacity)).max() >= passes:
         passes = workers * (int(homes.max()) // workers + 1)
     return _members(np.repeat(homes, np.diff(batch.bounds)))
 

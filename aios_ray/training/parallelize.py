@@ -83,10 +83,10 @@ def parallelize(model: PreTrainedModel, mesh: Mesh, settings: TrainSettings) -> 
     if not units:
         log_probs.to(device)  # For the buffers, which FSDP moves itself.
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    for unit in units:
+    for wrapped in units:
         # FSDP looks for a gradient on each unit's copies, even in a vision tower that never makes them.
-        unit.unshard()
-        unit.reshard()
+        wrapped.unshard()
+        wrapped.reshard()
     return ParallelModel(log_probs, mesh, weights, units)
 
 

@@ -76,7 +76,7 @@ def test_a_mesh_of_replicas_and_shards_follows_a_plain_loop(crew, job, expected)
 
 @contextmanager
 def counting_exchanges(group):
-    """Each step has several passes, and exchanges each unit's gradients once, before its backward pass ends."""
+    """A step of three passes exchanges each unit's gradients once, as soon as they are there."""
     import torch.distributed as dist
 
     from aios_ray.training.group import Group

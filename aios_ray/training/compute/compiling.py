@@ -37,7 +37,7 @@ class Compiler:
         _cache_in_scratch()
         # torch's key covers the graph, but not how an operator of ours is differentiated.
         torch.compiler.config.cache_key_tag = _operator_digest()
-        torch._dynamo.config.recompile_limit = _GRAPHS_PER_FUNCTION  # type: ignore[assignment]
+        torch._dynamo.config.recompile_limit = _GRAPHS_PER_FUNCTION
         # A failure must come in the forward pass, where a function can still fall back.
         torch._functorch.config.force_non_lazy_backward_lowering = True
         self.enabled, self.dynamic = True, dynamic

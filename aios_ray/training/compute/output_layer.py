@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from aios_ray.training.compute.compiling import Compilable, Compiler
@@ -88,7 +89,7 @@ class ChunkedOutputLayer:
 
 
 def picked_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
-    return logits.log_softmax(-1, torch.float32).gather(1, targets[:, None])[:, 0]
+    return -cross_entropy(logits.float(), targets, reduction="none")
 
 
 class _LogProbs(torch.autograd.Function):
