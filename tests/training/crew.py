@@ -1,5 +1,6 @@
 """Worker processes that serve many tests, since importing torch costs more than a tiny training does."""
 
+import ctypes
 import multiprocessing
 import os
 import time
@@ -210,6 +211,7 @@ def memory_to_load_and_export(group, run, pin, train):
         return info.rss - info.shared
 
     def peak_of(action):
+        ctypes.CDLL(None).malloc_trim(0)  # Or what earlier tests have freed would be used unseen.
         samples, done = [private()], threading.Event()
 
         def sample():

@@ -64,10 +64,12 @@ def test_saving_memory_changes_nothing(crew, job, expected, strategy):
     assert_follows(crew.train(made, SMALL_CHUNKS), expected)
 
 
+@contextmanager
 def two_by_two(group):
     from aios_ray.training.mesh import Mesh
 
-    return mock.patch.object(Mesh, "of", lambda group, _: Mesh(group, timedelta(seconds=120), 2, 2))
+    with mock.patch.object(Mesh, "of", return_value=Mesh(group, timedelta(seconds=120), 2, 2)):
+        yield
 
 
 def test_a_mesh_of_replicas_and_shards_follows_a_plain_loop(crew, job, expected):

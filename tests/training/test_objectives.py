@@ -1,5 +1,6 @@
 """A loss that is no plain sum, with a term of its own, needs nothing but an objective."""
 
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -28,10 +29,12 @@ class SquaredRows:
         return {"loss": sums.square().sum(), "log_prob": sums.sum()}
 
 
+@contextmanager
 def with_squared_rows(group):
     from aios_ray.training import worker
 
-    return mock.patch.object(worker, "SupervisedObjective", lambda: SquaredRows())
+    with mock.patch.object(worker, "SupervisedObjective", SquaredRows):
+        yield
 
 
 @pytest.mark.parametrize(("family", "strategy"), [("llama", "ddp"), ("gemma2", "fsdp")])

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,15 +73,18 @@ class OffsetCheck:
         pending = {site: iter(records) for site, records in self._records.items()}
         changed = torch.zeros(-(-compared // length), length, dtype=torch.bool, device=self._model.device)
 
+        replaced = torch.empty(0)
+
         def compare(site: object, tensor: Tensor) -> Tensor:
+            nonlocal replaced
             record = next(pending.get(site, iter(())), None)
-            if record is None or record.shape[2:] != tensor.shape[2:]:
+            if record is None or record.shape[2:] != tensor.shape[2:] or tensor is replaced:
                 return tensor
-            expected = record[:, torch.arange(tokens, device=tensor.device) % length]
-            error = (tensor - expected).flatten(2).norm(dim=2)[0, :compared]
-            allowed = _TOLERANCE[self._model.precision] * expected.flatten(2).norm(dim=2)[0, :compared]
-            changed.view(-1)[:compared] |= error > allowed
-            return expected
+            replaced = _repeated(record, tokens)
+            error = (tensor - replaced).flatten(2).norm(dim=2)
+            allowed = _TOLERANCE[self._model.precision] * _repeated(record.flatten(2).norm(dim=2), tokens)
+            changed.view(-1)[:compared] |= (error > allowed)[0, :compared]
+            return replaced
 
         self._run(line, compare)
         counted = (changed & (changed.sum(1, keepdim=True) > min(_OUTLIERS, length - 1))).flatten().nonzero()
@@ -91,21 +93,37 @@ class OffsetCheck:
 
     @torch.no_grad()
     def _run(self, line: MicroBatch, visit: Visit) -> None:
-        with _visiting(self._model, line.input_ids.size, visit):
+        with _visiting(self._model, line.input_ids.size, self._length, visit):
             self._model(line)
 
 
 @contextmanager
-def _visiting(model: LogProbModel, tokens: int, visit: Visit) -> Iterator[None]:
-    """Pass each `[1, tokens, size]` input of the layers' modules through `visit`, and show it queries too."""
+def _visiting(model: LogProbModel, tokens: int, period: int, visit: Visit) -> Iterator[None]:
+    """Pass each `[1, tokens, size]` input of the layers' modules through `visit`, and show it queries too.
 
-    def through(module: nn.Module, place: int | str, value: Any) -> Any:
-        is_states = isinstance(value, Tensor) and value.is_floating_point() and value.ndim == 3
-        return visit((module, place), value) if is_states and value.shape[:2] == (1, tokens) else value
+    What `visit` gives repeats after `period` tokens. So a linear layer, which knows nothing of offsets and is
+    nearly all of the work, computes only the first of them.
+    """
+    shortened: set[nn.Module] = set()
+
+    def is_states(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.is_floating_point() and value.shape[:-1] == (1, tokens)
 
     def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        seen = partial(through, module)
-        return tuple(map(seen, range(len(args)), args)), {name: seen(name, v) for name, v in kwargs.items()}
+        def seen(place: int | str, value: Any) -> Any:
+            return visit((module, place), value) if is_states(value) else value
+
+        args = tuple(map(seen, range(len(args)), args))
+        if type(module) is nn.Linear and args and is_states(args[0]):
+            shortened.add(module)
+            args = (args[0][:, :period],)
+        return args, {name: seen(name, value) for name, value in kwargs.items()}
+
+    def after(module: nn.Module, _args: Any, output: Any) -> Any:
+        if module not in shortened:
+            return output
+        shortened.remove(module)
+        return _repeated(output, tokens)
 
     def at_attention(call: AttentionCall) -> None:
         visit("query", call.query.transpose(1, 2))
@@ -114,4 +132,10 @@ def _visiting(model: LogProbModel, tokens: int, visit: Visit) -> Iterator[None]:
     with observing(at_attention), ExitStack() as hooks:
         for module in (module for forward in model.layers for module in forward.layer.modules()):
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(after))
         yield
+
+
+def _repeated(tensor: Tensor, tokens: int) -> Tensor:
+    """Return `[1, some tokens, ...]` over and over, up to `tokens`."""
+    return tensor.repeat(1, -(-tokens // tensor.shape[1]), *[1] * (tensor.ndim - 2))[:, :tokens]
