@@ -1,4 +1,4 @@
-"""The random-weight Llama models that the training benchmark trains, with their tokenizers and rows."""
+"""The random-weight Llama models that the CPU benchmark trains, with their tokenizers and rows."""
 
 import random
 from itertools import islice
@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from benchmarks.inputs import CONVERSATIONS, read_records
-from tests import models
+from benchmarks.inputs import read_records
 from tests.support import SMOLLM2, write_jsonl
 
 LONGEST_ROW = 1024
@@ -22,8 +21,6 @@ class Size(NamedTuple):
     sequence_length: int
     sequences_a_step: int
     sequences_a_pass: int
-    tokenizer: str | None = None
-    """None for one that is built here, which needs no download."""
 
 
 def _shape(vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, int]:
@@ -39,25 +36,14 @@ def _shape(vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, kv_h
 
 SIZES = {
     # Two sequences hold about as many tokens as the eight rows of TRL's default step.
-    "small": Size(_shape(49_152, 128, 512, 12, 2, 1), 16, 1024, 2, 1, SMOLLM2),
-    "135m": Size(_shape(49_152, 576, 1536, 30, 9, 3), 16, 1024, 2, 1, SMOLLM2),
-    "1b": Size(_shape(128_256, 2048, 8192, 16, 32, 8), 4096, 4096, 16, 4),
-    "tiny": Size(_shape(2048, 32, 64, 2, 2, 1), 24, 1024, 2, 1),
+    "small": Size(_shape(49_152, 128, 512, 12, 2, 1), 16, 1024, 2, 1),
+    "135m": Size(_shape(49_152, 576, 1536, 30, 9, 3), 16, 1024, 2, 1),
 }
 
 
 def write_subject(folder: Path, size: Size) -> tuple[Path, Path]:
-    """The model's folder, and a file of conversations: real ones where they are at hand."""
-    if size.tokenizer or CONVERSATIONS.exists():
-        records = read_records()
-    else:
-        print(f"There is no {CONVERSATIONS}, so the rows are made up.")
-        records = models.conversations(2 * size.rows, words=[" ".join([word] * 14) for word in models.WORDS])
-    if size.tokenizer:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(size.tokenizer)
-    else:
-        texts = [message["content"] for record in records for message in record["messages"]]
-        tokenizer = models.built_tokenizer(texts, size.shape["vocab_size"])
+    """The model's folder, and a file of real conversations."""
+    records, tokenizer = read_records(), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
 
     def fits(record: dict) -> bool:
         return len(tokenizer.apply_chat_template(record["messages"])["input_ids"]) <= LONGEST_ROW
