@@ -5,7 +5,7 @@ INSTALL ?= $(BIN)/python -m pip install --quiet
 ISOLATE ?= 1
 export ISOLATE
 
-.PHONY: install demo test test-first-half test-second-half test-oldest-torch lint docs bench
+.PHONY: install demo test test-first-half test-second-half test-oldest-torch lint docs bench bench-gpu
 
 install: .venv/.installed
 
@@ -51,6 +51,11 @@ bench: .venv/.dev .venv/.models .venv/.weights .tools/.installed .peers/.install
 	done; \
 	.peers/bin/python benchmarks/chart.py docs/benchmarks.svg && \
 	if [ -n "$$missed" ]; then echo "Failed, or missed a target:$$missed"; exit 1; fi
+
+# For one H100. It installs nothing, and runs in the PYTHON that is given, or else in .venv if there is one.
+# WORKLOADS narrows the run, as in `make bench-gpu WORKLOADS="1b 3b:aios"`. OPTIONS=--tiny rehearses it.
+bench-gpu:
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.gpu $(WORKLOADS) $(OPTIONS)
 
 # torch comes first and by version, so that pip keeps it in place of the newest.
 .venv/.installed: pyproject.toml

@@ -13,7 +13,9 @@ CONVERSATIONS = DATA / "conversations.jsonl"
 
 def read_records(path: Path = CONVERSATIONS) -> list[dict]:
     if not path.exists():
-        sys.exit(f"There is no {path}. See docs/benchmarks.md; `conversations` and `texts` take a --source.")
+        sys.exit(
+            f"There is no {path}. See docs/benchmarks.md; `conversations`, `texts` and `gpu` take --source."
+        )
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 

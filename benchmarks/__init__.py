@@ -1,0 +1,1 @@
+"""The benchmarks. Without this file, any installed package of the same name would hide them."""

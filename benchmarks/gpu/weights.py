@@ -1,0 +1,71 @@
+"""A Llama with random weights in bf16, written a shard at a time on all cores."""
+
+import json
+import zlib
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerBase
+
+from benchmarks.gpu.workloads import Llama
+from benchmarks.measure import CORES
+
+SHARD_PARAMETERS = 2_000_000_000
+
+
+def llama_config(model: Llama, eos_token_id: int) -> LlamaConfig:
+    return LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        dtype="bfloat16",
+        vocab_size=model.vocabulary,
+        hidden_size=model.hidden,
+        intermediate_size=model.mlp,
+        num_hidden_layers=model.layers,
+        num_attention_heads=model.heads,
+        num_key_value_heads=model.kv_heads,
+        tie_word_embeddings=model.tied,
+        initializer_range=model.weight_std,
+        rms_norm_eps=1e-5,
+        max_position_embeddings=131_072,
+        rope_parameters={
+            "rope_type": "llama3",
+            "rope_theta": 500_000.0,
+            "factor": model.rope_factor,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        bos_token_id=None,
+        eos_token_id=eos_token_id,
+    )
+
+
+def write_model(folder: Path, model: Llama, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Write a folder for `from_pretrained`. A tensor follows from its name, so every call writes the same."""
+    config = llama_config(model, tokenizer.eos_token_id)
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {name: weight.shape for name, weight in LlamaForCausalLM(config).named_parameters()}
+
+    def weight(name: str) -> torch.Tensor:
+        if len(shapes[name]) == 1:
+            return torch.ones(shapes[name], dtype=torch.bfloat16)
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return torch.empty(shapes[name]).normal_(0, model.weight_std, generator=generator).bfloat16()
+
+    shards = defaultdict(list)
+    for name, end in zip(shapes, accumulate(shape.numel() for shape in shapes.values()), strict=True):
+        shards[f"model-{end // SHARD_PARAMETERS + 1:05}.safetensors"].append(name)
+    with ThreadPoolExecutor(CORES) as pool:  # torch draws one tensor's numbers on one core.
+        for file, names in shards.items():
+            save_file(dict(zip(names, pool.map(weight, names), strict=True)), folder / file, {"format": "pt"})
+    index = {
+        "metadata": {"total_size": 2 * model.parameters},
+        "weight_map": {name: file for file, names in shards.items() for name in names},
+    }
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
