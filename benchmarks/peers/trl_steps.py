@@ -111,13 +111,12 @@ class LigerLossTrainer(SFTTrainer):
 
 def build_trainer(trial: Trial, folder: str) -> SFTTrainer:
     settings = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, **trial.config}
+    # The Hub's kernels need a network. Left on, they would also undo Liger's RMSNorm in `model.train()`.
+    loading: dict[str, object] = {"use_kernels": False}
     if trial.tuned:
+        # As in aios, trained weights are fp32 and frozen ones bf16. peft makes the adapters fp32.
+        loading |= {"attn_implementation": VARLEN, "dtype": "bfloat16" if trial.lora_rank else "float32"}
         settings |= {
-            # As in aios, trained weights are fp32 and frozen ones bf16. peft makes the adapters fp32.
-            "model_init_kwargs": {
-                "attn_implementation": VARLEN,
-                "dtype": "bfloat16" if trial.lora_rank else "float32",
-            },
             "packing": True,
             "padding_free": True,
             "dataset_kwargs": {"skip_prepare_dataset": True},
@@ -129,7 +128,7 @@ def build_trainer(trial: Trial, folder: str) -> SFTTrainer:
     rank = trial.lora_rank
     trainer = (LigerLossTrainer if trial.output_layer == "liger" else SFTTrainer)(
         trial.model,
-        SFTConfig(folder, use_cpu=not torch.cuda.is_available(), **settings),
+        SFTConfig(folder, model_init_kwargs=loading, use_cpu=not torch.cuda.is_available(), **settings),
         train_dataset=Dataset.from_list(trial.dataset),
         peft_config=rank
         and LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
@@ -155,6 +154,10 @@ def main(trial_file: str, metrics_file: str) -> None:
         # peft would cast each adapter's input to fp32, only for autocast to cast it back and keep that copy.
         with disable_input_dtype_casting(trainer.model) if trial.tuned else nullcontext():
             trainer.train()
+    if trainer.args.use_liger_kernel:
+        layer = trainer.model.get_decoder().layers[0]
+        patched = [part.forward.__module__ for part in (layer.input_layernorm, layer.mlp)]
+        assert all(module.startswith("liger_kernel") for module in patched), f"Liger was not used: {patched}"
     Path(metrics_file).write_text("".join(json.dumps(step) + "\n" for step in recorder.steps))
 
 
