@@ -1,7 +1,6 @@
 """Train on one GPU beside TRL, print the table of targets, and exit 1 if one is missed or a side fails."""
 
 import argparse
-import os
 import shutil
 import signal
 import sys
@@ -17,6 +16,7 @@ import msgspec
 from benchmarks.gpu import table
 from benchmarks.gpu.aios_side import AiosJob
 from benchmarks.gpu.commands import CommandFailed, Commands
+from benchmarks.gpu.environment import set_environment
 from benchmarks.gpu.machine import Machine, find_machine
 from benchmarks.gpu.results import Result, Results
 from benchmarks.gpu.trl_side import TrlJob
@@ -101,9 +101,7 @@ def main() -> None:
     options = parse_options()
     sys.stdout.reconfigure(line_buffering=True)
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
-    os.environ.pop("RAY_ADDRESS", None)
-    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
-    os.environ.update(HF_HUB_OFFLINE="1", AIOS_SCRATCH=str(options.folder / "scratch"))
+    set_environment(options.folder)
     options.output.mkdir(parents=True, exist_ok=True)
     commands = Commands(options.output / "commands.log", options.timeout)
     stored = options.output / ("tiny.json" if options.tiny else "results.json")

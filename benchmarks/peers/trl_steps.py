@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import pyarrow
 import torch
 from datasets import Dataset
 from peft import LoraConfig
@@ -129,7 +130,8 @@ def build_trainer(trial: Trial, folder: str) -> SFTTrainer:
     trainer = (LigerLossTrainer if trial.output_layer == "liger" else SFTTrainer)(
         trial.model,
         SFTConfig(folder, model_init_kwargs=loading, use_cpu=not torch.cuda.is_available(), **settings),
-        train_dataset=Dataset.from_list(trial.dataset),
+        # Computing a fingerprint pickles modules, which fails for those on PYTHONPATH outside site-packages.
+        train_dataset=Dataset(pyarrow.Table.from_pylist(trial.dataset), fingerprint="trial"),
         peft_config=rank
         and LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
     )
