@@ -38,7 +38,7 @@ def parse_options() -> argparse.Namespace:
     add("--output", type=path, help="for results.json, the log and the traces; by default --folder")
     add("--resume", action="store_true", help="keep in results.json the sides that do not run now")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of aios's job")
-    add("--timeout", type=float, default=420, metavar="SECONDS", help="for each process")
+    add("--timeout", type=float, default=480, metavar="SECONDS", help="for each process")
     options = parser.parse_args()
     options.output = options.output or options.folder
     options.sides = {}
@@ -67,7 +67,7 @@ def measure(
 ) -> Iterator[tuple[str, Result]]:
     """Yield each chosen side of a workload as soon as it has run, or has failed."""
     # These import torch and transformers, which a mistyped option should not wait for.
-    from benchmarks.gpu.corpus import Corpus
+    from benchmarks.gpu.corpus import load_corpus
     from benchmarks.gpu.weights import write_model
 
     with emptied(options.folder / "workload") as folder:
@@ -75,7 +75,7 @@ def measure(
 
         @cache
         def job() -> AiosJob:
-            corpus = Corpus(options.source, workload.model.vocabulary)
+            corpus = load_corpus(options.source, workload.model.vocabulary)
             corpus.write(conversations, workload)
             write_model(model, workload.model, corpus.tokenizer)
             return AiosJob(workload, folder, model, conversations, options.set, commands)

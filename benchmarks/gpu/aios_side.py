@@ -81,12 +81,12 @@ class AiosJob:
                 self._ask("train")
             finally:
                 self._read_run(result, trace)
-            result.profile = read_profile(trace) if trace.exists() else None
             if self._workload.most_start_seconds or self._workload.most_stall_seconds:
                 self._remove_run()
                 self._start_again(result)
         finally:
             self._remove_run()
+            result.profile = read_profile(trace) if trace.exists() else None
 
     def _read_run(self, result: Result, trace: Path) -> None:
         trace.unlink(missing_ok=True)

@@ -1,10 +1,11 @@
 """Running Python commands with a time limit, and with what they print in one log."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,12 +27,19 @@ class Commands:
     log: Path
     timeout_seconds: float
 
-    def python(self, *arguments: object, until: Callable[[], bool] = lambda: False) -> str:
+    def python(
+        self,
+        *arguments: object,
+        env: Mapping[str, str] | None = None,
+        until: Callable[[], bool] = lambda: False,
+    ) -> str:
         """Run this interpreter to its end, or kill it as soon as `until` holds. Return its output."""
         command = [sys.executable, *map(str, arguments)]
         with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+", errors="replace") as errors:
             started, problem = time.perf_counter(), None
-            process = subprocess.Popen(command, stdout=output, stderr=errors, cwd=ROOT)
+            process = subprocess.Popen(
+                command, stdout=output, stderr=errors, cwd=ROOT, env={**os.environ, **(env or {})}
+            )
             try:
                 while True:
                     has_ended = process.poll() is not None

@@ -14,6 +14,8 @@ from benchmarks.gpu.workloads import LEARNING_RATE, STEPS, Workload
 
 _DEFAULT_BATCH_ROWS = 8
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|ALLOC_FAILED")
+_TUNED_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+"""Padding-free micro-batches differ in length, and would otherwise fragment the GPU's memory."""
 
 
 class Tuning(NamedTuple):
@@ -124,7 +126,8 @@ class TrlJob:
         common = {"max_steps": STEPS, "learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant"}
         given = {"model": str(self._model), "lora_rank": self._workload.lora_rank, "dataset": dataset}
         trial.write_text(json.dumps({**given, "config": common | config, **options}))
-        self._commands.python("-m", "benchmarks.peers.trl_steps", trial, metrics)
+        env = _TUNED_ENV if options.get("tuned") else None
+        self._commands.python("-m", "benchmarks.peers.trl_steps", trial, metrics, env=env)
         return Result(steps=decode_steps(metrics.read_bytes()))
 
 

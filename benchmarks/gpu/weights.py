@@ -15,6 +15,7 @@ from benchmarks.gpu.workloads import Llama
 from benchmarks.measure import CORES
 
 SHARD_PARAMETERS = 2_000_000_000
+_BLOCK_ROWS = 128
 
 
 def llama_config(model: Llama, eos_token_id: int) -> LlamaConfig:
@@ -44,6 +45,21 @@ def llama_config(model: Llama, eos_token_id: int) -> LlamaConfig:
     )
 
 
+def _weight(name: str, shape: torch.Size, std: float, pool: ThreadPoolExecutor) -> torch.Tensor:
+    """Ones for a norm. A matrix is drawn in blocks, because torch draws a tensor's numbers on one core."""
+    if len(shape) == 1:
+        return torch.ones(shape, dtype=torch.bfloat16)
+    weight = torch.empty(shape, dtype=torch.bfloat16)
+
+    def draw(start: int) -> None:
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {start}".encode()))
+        block = weight[start : start + _BLOCK_ROWS]
+        block.copy_(torch.empty(block.shape).normal_(0, std, generator=generator))
+
+    list(pool.map(draw, range(0, len(weight), _BLOCK_ROWS)))
+    return weight
+
+
 def write_model(folder: Path, model: Llama, tokenizer: PreTrainedTokenizerBase) -> None:
     """Write a folder for `from_pretrained`. A tensor follows from its name, so every call writes the same."""
     config = llama_config(model, tokenizer.eos_token_id)
@@ -52,18 +68,14 @@ def write_model(folder: Path, model: Llama, tokenizer: PreTrainedTokenizerBase) 
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in LlamaForCausalLM(config).named_parameters()}
 
-    def weight(name: str) -> torch.Tensor:
-        if len(shapes[name]) == 1:
-            return torch.ones(shapes[name], dtype=torch.bfloat16)
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shapes[name]).normal_(0, model.weight_std, generator=generator).bfloat16()
-
     shards = defaultdict(list)
     for name, end in zip(shapes, accumulate(shape.numel() for shape in shapes.values()), strict=True):
         shards[f"model-{end // SHARD_PARAMETERS + 1:05}.safetensors"].append(name)
-    with ThreadPoolExecutor(CORES) as pool:  # torch draws one tensor's numbers on one core.
+    with ThreadPoolExecutor(CORES) as pool:
         for file, names in shards.items():
-            save_file(dict(zip(names, pool.map(weight, names), strict=True)), folder / file, {"format": "pt"})
+            tensors = {name: _weight(name, shapes[name], model.weight_std, pool) for name in names}
+            save_file(tensors, folder / file, {"format": "pt"})
+            tensors.clear()
     index = {
         "metadata": {"total_size": 2 * model.parameters},
         "weight_map": {name: file for file, names in shards.items() for name in names},

@@ -5,7 +5,6 @@ Usage: python -m benchmarks.peers.trl_steps TRIAL.json METRICS.jsonl
 
 import json
 import math
-import os
 import sys
 import tempfile
 import time
@@ -123,7 +122,9 @@ def build_trainer(trial: Trial, folder: str) -> SFTTrainer:
             "dataset_kwargs": {"skip_prepare_dataset": True},
             "train_sampling_strategy": "sequential",
             "optim": "adamw_torch_fused",
+            # Trainer fetches all of a step's micro-batches at once, so that many must be ready.
             "dataloader_num_workers": 2,
+            "dataloader_prefetch_factor": trial.config["gradient_accumulation_steps"],
             "logging_nan_inf_filter": False,
         }
     rank = trial.lora_rank
@@ -141,8 +142,6 @@ def build_trainer(trial: Trial, folder: str) -> SFTTrainer:
 
 def main(trial_file: str, metrics_file: str) -> None:
     trial = Trial(**json.loads(Path(trial_file).read_bytes()))
-    if trial.tuned:  # Micro-batches differ in length, and would otherwise fragment the GPU's memory.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     with tempfile.TemporaryDirectory() as folder:
         trainer, recorder = build_trainer(trial, folder), StepRecorder(trial.to_beat)
         training_step = trainer.training_step

@@ -87,7 +87,7 @@ class SimulatedTrl:
     def __init__(self, outcome):
         self.outcome, self.tried = outcome, []
 
-    def python(self, _flag, _module, trial_file, metrics_file):
+    def python(self, _flag, _module, trial_file, metrics_file, env):
         trial = json.loads(trial_file.read_text())
         config = trial["config"]
         every = (
