@@ -1,6 +1,6 @@
 # One image for the head, the workers and the submitter.
-#   docker build -t aios-ray:0.1.0 .
-#   docker build -t aios-ray:0.1.0-cpu --build-arg DEVICE=cpu --build-arg TORCH_INDEX_URL=URL .
+#   docker build -t aios-ray:0.2.0 .
+#   docker build -t aios-ray:0.2.0-cpu --build-arg DEVICE=cpu --build-arg TORCH_INDEX_URL=URL .
 # torch's usual wheel brings its own CUDA libraries, so both images have the same base.
 ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE}

@@ -6,7 +6,7 @@ metadata:
   labels:
     app.kubernetes.io/name: aios-ray
     app.kubernetes.io/instance: aios
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: cluster
 spec:
   rayVersion: 2.61.0
@@ -35,7 +35,7 @@ spec:
         labels:
           aios-ray/cluster: aios
           aios-ray/role: head
-          aios-ray/version: 0.1.0
+          aios-ray/version: 0.2.0
         annotations:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           karpenter.sh/do-not-disrupt: 'true'
@@ -55,7 +55,7 @@ spec:
           fsGroupChangePolicy: OnRootMismatch
         containers:
         - name: ray-head
-          image: aios-ray:0.1.0
+          image: aios-ray:0.2.0
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsNonRoot: true
@@ -115,7 +115,7 @@ spec:
         labels:
           aios-ray/cluster: aios
           aios-ray/role: cpu
-          aios-ray/version: 0.1.0
+          aios-ray/version: 0.2.0
       spec:
         restartPolicy: Never
         serviceAccountName: aios
@@ -132,7 +132,7 @@ spec:
           fsGroupChangePolicy: OnRootMismatch
         containers:
         - name: ray-worker
-          image: aios-ray:0.1.0
+          image: aios-ray:0.2.0
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsNonRoot: true
@@ -191,7 +191,7 @@ spec:
         labels:
           aios-ray/cluster: aios
           aios-ray/role: gpu
-          aios-ray/version: 0.1.0
+          aios-ray/version: 0.2.0
         annotations:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           karpenter.sh/do-not-disrupt: 'true'
@@ -217,7 +217,7 @@ spec:
           operator: Exists
         containers:
         - name: ray-worker
-          image: aios-ray:0.1.0
+          image: aios-ray:0.2.0
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsNonRoot: true

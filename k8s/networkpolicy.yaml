@@ -6,7 +6,7 @@ metadata:
   labels:
     app.kubernetes.io/name: aios-ray
     app.kubernetes.io/instance: aios
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   podSelector:
     matchLabels:

@@ -24,7 +24,7 @@ from aios_ray.runs.history import History
 from aios_ray.runs.journal import Progress
 from aios_ray.runs.migrations import migrated
 from aios_ray.runs.pin import Pin, PinnedPrecision
-from aios_ray.runs.tuning import MemoryLimit
+from aios_ray.runs.tuning import CompileFailure, MemoryLimit
 from aios_ray.sources.blocks import info
 from aios_ray.sources.reader import READER
 from aios_ray.storage import open_storage
@@ -144,6 +144,7 @@ def test_every_stored_name_in_a_run_is_still_read(expected):
         run.PRECISION: PinnedPrecision,
         run.LAST_CHECKPOINT: LastCheckpoint,
         run.MEMORY_LIMIT: MemoryLimit,
+        run.COMPILE_FAILURE: CompileFailure,
         run.LAYOUT: Layout,
         run.HISTORY: History,
         run.PROGRESS: Progress,

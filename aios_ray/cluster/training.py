@@ -23,7 +23,7 @@ from aios_ray.cluster.capacity import Demand, draining_nodes
 from aios_ray.cluster.child import import_training
 from aios_ray.errors import AiosError
 from aios_ray.runs.assignment import Assignment, Interruption
-from aios_ray.runs.fit import out_of_memory
+from aios_ray.runs.fit import out_of_host_memory, out_of_memory
 
 _DRAIN_POLL_SECONDS = 2.0
 _THREADS_BESIDE_A_GPU = 4
@@ -94,7 +94,7 @@ def _cause(error: BaseException, assignment: Assignment, on_gpus: bool) -> AiosE
     for failure in failures:
         failure = getattr(failure, "health_check_failure", failure)
         if isinstance(failure, ray.exceptions.OutOfMemoryError):
-            return out_of_memory(assignment.job)
+            return out_of_host_memory() if on_gpus else out_of_memory(assignment.job)
         if isinstance(failure, ImportError):
             return AiosError(f"A training worker cannot start: {failure}. Install aios-ray on every node.")
         if isinstance(failure, AiosError) and not isinstance(failure, Interruption):

@@ -27,7 +27,19 @@ from aios_ray.runs.compatibility import check_length, check_tokenizer
 from aios_ray.runs.journal import read_metrics
 from aios_ray.runs.pin import Pin, as_pinned, check_dataset, check_settings, pin, read_pin
 from aios_ray.runs.report import report
-from aios_ray.runs.run import LAYOUT, MEMORY_LIMIT, METRICS, MODEL, MOVING, PIN, REPORT, RESULT, Result, Run
+from aios_ray.runs.run import (
+    COMPILE_FAILURE,
+    LAYOUT,
+    MEMORY_LIMIT,
+    METRICS,
+    MODEL,
+    MOVING,
+    PIN,
+    REPORT,
+    RESULT,
+    Result,
+    Run,
+)
 from aios_ray.storage import open_storage
 from aios_ray.storage.lease import Ticket
 
@@ -107,9 +119,7 @@ def train(job: Job, session: Session, restart: bool = False, launch: Launch | No
             if not run.read(RESULT, Result):
                 start(Ready(job, run, lease.ticket, layout.steps, shape, dataset), session)
         except AiosError as error:
-            # torchrun may restart the workers, which then need the limit that this attempt has left.
-            stepped_down = isinstance(error, Interruption) and run.storage.head(run.key(MEMORY_LIMIT))
-            if not (pinned or stepped_down):
+            if not (pinned or _has_stepped_down(run, error)):
                 _forget_if_untrained(run, lease.ticket)
             raise
         finally:
@@ -179,6 +189,12 @@ def _check_model_is_there(run: Run) -> None:
             f"The run {run.name} is finished, but its model is no longer at {run.url(MODEL)}. Put it back, "
             f"make it again with `aios runs export {run.name} --output {run.url(MODEL)}`, or add --restart."
         )
+
+
+def _has_stepped_down(run: Run, error: AiosError) -> bool:
+    """Whether the attempt has stored how the next can do better, which torchrun's restart will need."""
+    records = (MEMORY_LIMIT, COMPILE_FAILURE)
+    return isinstance(error, Interruption) and any(run.storage.head(run.key(file)) for file in records)
 
 
 def _forget_if_untrained(run: Run, ticket: Ticket) -> None:

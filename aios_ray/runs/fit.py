@@ -70,6 +70,15 @@ def out_of_memory(job: Job) -> OutOfMemory:
     return OutOfMemory(f"A worker ran out of memory. {_advice(job)}")
 
 
+def out_of_host_memory() -> AiosError:
+    """For a worker on a GPU, where smaller passes would free none of it."""
+    return AiosError(
+        "A worker ran out of its machine's own memory, not its GPU's. Checkpoints take 12 bytes of it for "
+        "each trained parameter, divided by the workers. Give the machine more (on Kubernetes, "
+        "gpuWorkers.memory), or use more train.workers on more machines."
+    )
+
+
 def step_down(run: Run, job: Job, workers: int, gpus: bool, failed: Progress) -> SteppedDown | None:
     """Have the next attempt take less memory than the failed one. Return None if that cannot help."""
     if (path := failed.path) is None or failed.exporting:

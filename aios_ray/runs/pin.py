@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any, Literal, cast
 
 import msgspec
@@ -123,7 +123,9 @@ def check_dataset(run: Run, pinned: Pin, job: Job, dataset_key: str) -> None:
 
 
 def library_versions() -> dict[str, str]:
-    return {library: version(library) for library in _LIBRARIES}
+    """Return the versions of those that are installed, which aios-ray is not if it runs from a checkout."""
+    found = {library: next(iter(distributions(name=library)), None) for library in _LIBRARIES}
+    return {library: installed.version for library, installed in found.items() if installed}
 
 
 def _resolved(job: Job) -> tuple[dict[str, Any] | None, dict[str, Any]]:

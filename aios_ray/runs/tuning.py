@@ -12,7 +12,7 @@ import msgspec
 from aios_ray.job import Job
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.memory import PassSize, Workload
-from aios_ray.runs.run import MEMORY_LIMIT, DamagedRecord, Run
+from aios_ray.runs.run import COMPILE_FAILURE, MEMORY_LIMIT, DamagedRecord, Run
 
 H100_FLOPS = 989e12
 
@@ -79,6 +79,20 @@ class MemoryLimit(msgspec.Struct, frozen=True):
     recomputed_layers: int
 
 
+class CompileFailure(msgspec.Struct, frozen=True):
+    """Left by an attempt whose compiled code failed, so that later ones with that torch run uncompiled."""
+
+    torch_version: str
+    reason: str
+
+
+def read_compile_failure(run: Run, torch_version: str) -> str | None:
+    with suppress(DamagedRecord):
+        if (failure := run.read(COMPILE_FAILURE, CompileFailure)) and failure.torch_version == torch_version:
+            return failure.reason
+    return None
+
+
 def setup_of(job: Job, workers: int, on_gpus: bool) -> str:
     """Name the circumstances in which a limit holds."""
     shards = workers if job.train.strategy == "fsdp" else 1
@@ -100,6 +114,9 @@ def lower_limit(run: Run, job: Job, setup: str, failed: PassSize, layers: int) -
     elif job.train.activation_checkpointing == "auto" and recomputed < layers:
         lower = PassSize(sequences, min(recomputed + -(-layers // 4), layers))
     else:
+        run.storage.delete(
+            [run.key(MEMORY_LIMIT)]
+        )  # Whatever the user now changes, the limit is out of date.
         return None
     run.write(MEMORY_LIMIT, MemoryLimit(setup, *lower))
     return lower

@@ -1,5 +1,6 @@
 """Placing, compiling and sharding a model. Both strategies are FSDP2: `ddp` has shards of one."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,8 +14,9 @@ from aios_ray.job import TrainSettings
 from aios_ray.runs.memory import logits_per_chunk
 from aios_ray.training.compute.layers import layers_of
 from aios_ray.training.compute.log_probs import LogProbModel
-from aios_ray.training.devices import DTYPES, resolve_precision, usable_bytes
+from aios_ray.training.devices import DTYPES, resolve_precision
 from aios_ray.training.mesh import Mesh
+from aios_ray.training.meter import gpu_bytes
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def parallelize(model: PreTrainedModel, mesh: Mesh, settings: TrainSettings) -> 
     device = mesh.group.device
     precision = resolve_precision(settings.precision, device)
     computed, sharded = DTYPES[precision], mesh.weight_shards > 1
-    chunk = logits_per_chunk(usable_bytes(device) if device.type == "cuda" else None)
+    chunk = logits_per_chunk(_gpu_bytes(device, settings) if device.type == "cuda" else None)
     log_probs = LogProbModel(model, device, precision, chunk)
     policy = MixedPrecisionPolicy(computed, torch.float32, cast_forward_inputs=False)
     units: list[FSDPModule] = []
@@ -88,6 +90,11 @@ def parallelize(model: PreTrainedModel, mesh: Mesh, settings: TrainSettings) -> 
         wrapped.unshard()
         wrapped.reshard()
     return ParallelModel(log_probs, mesh, weights, units)
+
+
+def _gpu_bytes(device: torch.device, settings: TrainSettings) -> int:
+    """Not what is free just now: the size of a chunk is a part of the compiled loss's key."""
+    return int(min(gpu_bytes(device), (settings.gpu_memory_gb or math.inf) * 2**30))
 
 
 class _MainStreamMemory:

@@ -1,7 +1,7 @@
 """One worker's part in an attempt: from the stored run to the exported model."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 
 from msgspec.structs import replace
 
@@ -9,10 +9,10 @@ from aios_ray.batching.feed import held_out
 from aios_ray.batching.plan import Layout, Plan
 from aios_ray.batching.windows import Windows
 from aios_ray.cache.dataset import Dataset
-from aios_ray.runs import checkpoints, fit
+from aios_ray.runs import checkpoints
 from aios_ray.runs.assignment import Assignment
 from aios_ray.runs.base_model import shape_of
-from aios_ray.runs.journal import Journal, Metrics, Progress
+from aios_ray.runs.journal import Journal, Metrics
 from aios_ray.runs.pin import Pin, library_versions, pinned_precision, read_pin
 from aios_ray.runs.run import LAYOUT, MODEL, RESULT, Result, now
 from aios_ray.runs.trackers import tracking
@@ -20,9 +20,9 @@ from aios_ray.storage import open_storage
 from aios_ray.training.checkpoint import Saver, resume
 from aios_ray.training.devices import resolve_precision
 from aios_ray.training.export import export
-from aios_ray.training.failures import explained
+from aios_ray.training.failures import explained, stepping_down
 from aios_ray.training.fast_paths.choose import PathChooser
-from aios_ray.training.fast_paths.workload import DataSizes
+from aios_ray.training.fast_paths.workload import DataFacts
 from aios_ray.training.group import Group
 from aios_ray.training.loop import train_steps
 from aios_ray.training.mesh import Mesh, whole
@@ -40,7 +40,7 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
     """
     job, run, first = assignment.job, assignment.run, group.rank == 0
     train, journal = job.train, Journal(assignment)
-    with _stepping_down(assignment, group, journal.progress), explained(job), ExitStack() as stack:
+    with stepping_down(assignment, group, journal.progress), explained(job), ExitStack() as stack:
         if first:
             stack.enter_context(journal)
         pin, layout = _pin_with_precision(assignment, group, journal.note), run.read(LAYOUT, Layout)
@@ -59,8 +59,10 @@ def work(assignment: Assignment, group: Group, must_stop: Callable[[], bool] = l
             )
         with journal.timed("check"):
             most_tokens = max(dataset.tokens, eval_dataset.tokens)
-            sizes = DataSizes(dataset.max_seq_length, layout.longest_row, most_tokens, layout.steps)
-            chooser = PathChooser(model, job, run, sizes, journal.note)
+            facts = DataFacts(
+                dataset.max_seq_length, layout.longest_row, most_tokens, layout.steps, dataset[0]["input_ids"]
+            )
+            chooser = PathChooser(model, job, run, facts, journal.note)
             batching = chooser.choose(shape_of(pin.model), journal.set_path)
         trainer = Trainer(model, SupervisedObjective(), batching, train)
         for text in _changed_libraries(pin):
@@ -116,19 +118,6 @@ def _pin_with_precision(assignment: Assignment, group: Group, note: Callable[[st
     if precision == "fp32" and resolve_precision("auto", group.device) == "bf16":
         note("This run is pinned to fp32. On these GPUs, a run in bf16 is several times as fast.")
     return replace(pin, train=pin.train | {"precision": precision})
-
-
-@contextmanager
-def _stepping_down(assignment: Assignment, group: Group, progress: Progress) -> Iterator[None]:
-    """The worker that runs out of memory lowers the limit itself, since under torchrun no driver hears it."""
-    try:
-        yield
-    except fit.OutOfMemory as error:
-        if retry := fit.step_down(
-            assignment.run, assignment.job, group.size, group.device.type == "cuda", progress
-        ):
-            raise retry from error
-        raise
 
 
 def _changed_libraries(pin: Pin) -> list[str]:

@@ -9,7 +9,7 @@ image:
   # Where you pushed the image that the Dockerfile builds. The default suits only nodes that already hold it.
   # @schema {"pattern": "^[A-Za-z0-9][-A-Za-z0-9._:/]*$"}
   repository: aios-ray
-  # By default the chart's `appVersion`. A tag that starts with a version, as `0.1.0-cpu` does, states the image's aios-ray version.
+  # By default the chart's `appVersion`. A tag that starts with a version, as `0.2.0-cpu` does, states the image's aios-ray version.
   # @schema {"type": ["string", "integer"]}
   tag: ""
   # When nodes pull it.

@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/name: aios-ray
     app.kubernetes.io/instance: aios
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: job
   annotations:
     aios-ray/run: tutor
@@ -25,7 +25,7 @@ spec:
       labels:
         aios-ray/cluster: aios
         aios-ray/role: submitter
-        aios-ray/version: 0.1.0
+        aios-ray/version: 0.2.0
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         karpenter.sh/do-not-disrupt: 'true'
@@ -44,7 +44,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
       containers:
       - name: ray-job-submitter
-        image: aios-ray:0.1.0
+        image: aios-ray:0.2.0
         imagePullPolicy: IfNotPresent
         securityContext:
           runAsNonRoot: true

@@ -11,7 +11,7 @@ def estimated_and_measured(group, job):
     from aios_ray.runs.run import Run
     from aios_ray.storage import open_storage
     from aios_ray.training.fast_paths.choose import PathChooser
-    from aios_ray.training.fast_paths.workload import DataSizes, workload_of
+    from aios_ray.training.fast_paths.workload import DataFacts, workload_of
     from aios_ray.training.lora import add_adapters
     from aios_ray.training.mesh import Mesh, local
     from aios_ray.training.model import open_model
@@ -24,7 +24,10 @@ def estimated_and_measured(group, job):
     model, shape = open_model(origin.fetch([]), False), shape_of(origin)
     if job.model.lora:
         add_adapters(model, job.model.lora, [])
-    parallel, data = parallelize(model, Mesh.of(group, train), train), DataSizes(length, length, 1 << 30, 1)
+    parallel, data = (
+        parallelize(model, Mesh.of(group, train), train),
+        DataFacts(length, length, 1 << 30, 1, [0]),
+    )
     chooser = PathChooser(parallel, job, Run(open_storage(job.storage), job.name), data, print)
     trainer = Trainer(parallel, SupervisedObjective(), chooser.choose(shape, lambda _: None), train)
     batch = packed_batch([length // 4] * 4 * train.global_batch_sequences, length, trained_share=1)

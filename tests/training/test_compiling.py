@@ -66,7 +66,13 @@ def pretend_artifacts(expected, group):
     import torch
 
     loaded = []
-    artifacts = {"load_cache_artifacts": loaded.append, "save_cache_artifacts": lambda: (b"code", None)}
+    os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)  # As in a new process.
+
+    def load(code):
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"].startswith(os.environ["AIOS_SCRATCH"])
+        loaded.append(code)
+
+    artifacts = {"load_cache_artifacts": load, "save_cache_artifacts": lambda: (b"code", None)}
     with mock.patch.multiple(torch.compiler, **artifacts), torch.compiler.set_stance("force_eager"):
         yield
     assert loaded == expected

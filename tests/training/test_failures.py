@@ -11,14 +11,14 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.pretrained import HubUnavailable
 from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.checkpoints import kept_steps
-from aios_ray.runs.fit import SteppedDown
+from aios_ray.runs.fit import OutOfMemory, SteppedDown
 from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.runs.upkeep import all_runs
 from aios_ray.storage import Refused, StorageError, open_storage
 from aios_ray.training.failures import explained
 from tests.models import tiny_model
-from tests.training.crew import exhaust_memory, hang_at, have_a_bug, spoil_at
+from tests.training.crew import exhaust_memory, hang_at, have_a_bug, spoil_at, stop_after
 from tests.training.reference import curve
 
 
@@ -52,10 +52,30 @@ def test_after_out_of_memory_each_attempt_takes_less_until_nothing_is_left(crew,
     for told in ("at least 1 of 2 layers", "at least 2 of 2 layers"):
         with pytest.raises(SteppedDown, match=told):
             crew.train(made, exhaust_memory)
+    with pytest.raises(Interruption):
+        crew.train(made, partial(stop_after, 3))
     assert "keep the run: train.strategy=fsdp" in failure(crew, made, exhaust_memory)
     run = crew.train(made).run
-    assert [attempt.path.recomputed_layers for attempt in read_history(run).attempts] == [0, 1, 2, 2]
+    assert "memory_limit.json to undo" in read_history(run).attempts[2].notes[0]
+    assert [attempt.path.recomputed_layers for attempt in read_history(run).attempts] == [0, 1, 2, 2, 0]
     assert curve(run) == pytest.approx(curve(straight.run), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("error", "of_the_gpu"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory."), True),
+        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), True),
+        (MemoryError(), False),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), False),
+    ],
+)
+def test_only_a_gpu_s_own_memory_makes_its_passes_smaller(job, monkeypatch, error, of_the_gpu):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    with pytest.raises(AiosError, match="ran out of") as caught, explained(job()):
+        raise error
+    assert isinstance(caught.value, OutOfMemory) == of_the_gpu
+    assert ("gpuWorkers.memory" in str(caught.value)) != of_the_gpu
 
 
 def test_a_bug_is_not_retried(crew, job):

@@ -1,6 +1,7 @@
 """The check at start-up: what it refuses, what it records, and that the result stays a plain loop's."""
 
 import gzip
+import itertools
 import json
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from aios_ray.errors import UsageError
+from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.history import ComputePath, read_history
 from tests.cli.in_process import aios
 from tests.models import WORDS, conversations, tiny_model
@@ -95,11 +97,25 @@ def with_backend(name, group):
     def wrong(graph, _inputs):
         return lambda *given: [2 * output if output.ndim == 3 else output for output in graph(*given)]
 
-    faulty = {"broken": broken, "wrong": wrong}[name]
+    def wrong_weight_gradient(graph, _inputs):
+        def amplified(value):
+            is_norm = isinstance(value, torch.nn.Parameter) and value.ndim == 1
+            return 3 * value - 2 * value.detach() if is_norm else value
+
+        return lambda *given: graph(*map(amplified, given))
+
+    def failing_later(graph, _inputs):
+        calls = itertools.count()
+        return lambda *given: graph(*given) if next(calls) < 6 else 1 / 0
+
+    faulty = locals()[name]
     return torch.compiler.set_stance(force_backend=faulty if group.rank == group.size - 1 else "eager")
 
 
-@pytest.mark.parametrize(("backend", "told"), [("broken", "no C++ compiler"), ("wrong", "another result")])
+@pytest.mark.parametrize(
+    ("backend", "told"),
+    [("broken", "no C++ compiler"), ("wrong", "another result"), ("wrong_weight_gradient", "another result")],
+)
 def test_a_compiler_that_fails_anywhere_is_used_nowhere(crew, job, straight, backend, told):
     made = job(workers=2, strategy="fsdp", compile=True, activation_checkpointing=True)
     trained = crew.train(made, partial(with_backend, backend))
@@ -107,6 +123,16 @@ def test_a_compiler_that_fails_anywhere_is_used_nowhere(crew, job, straight, bac
     attempt = attempt_of(trained)
     assert not attempt.path.compiled
     assert "Compiling failed" in attempt.notes[0] and told in attempt.notes[0]
+
+
+def test_compiled_code_that_fails_during_training_is_not_used_again(crew, job, straight):
+    made = job(compile=True)
+    with pytest.raises(Interruption, match="the next attempt runs uncompiled: ZeroDivisionError"):
+        crew.train(made, partial(with_backend, "failing_later"))
+    trained = crew.train(made, partial(with_backend, "failing_later"))
+    assert curve(trained.run) == pytest.approx(curve(straight.run), rel=1e-5)
+    assert [attempt.path.compiled for attempt in read_history(trained.run).attempts] == [True, False]
+    assert "compile_failure.json to try again" in attempt_of(trained).notes[0]
 
 
 def test_a_model_with_dropout_is_compiled_too(crew, job):

@@ -82,6 +82,7 @@ class Compilable:
 def shared_through(run: Run, line_tokens: int, writer: bool) -> Iterator[None]:
     """Around compiling: start from the code that an earlier attempt left in the run, or leave it there."""
     key = run.key(f"compiled/{torch.__version__}-{_operator_digest()}-{line_tokens}.bin")
+    _cache_in_scratch()
     if stored := run.storage.find(key):
         torch.compiler.load_cache_artifacts(stored)
     yield

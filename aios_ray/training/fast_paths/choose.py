@@ -11,12 +11,18 @@ from aios_ray.runs import tuning
 from aios_ray.runs.base_model import Shape
 from aios_ray.runs.history import ComputePath
 from aios_ray.runs.memory import PassSize, Workload
-from aios_ray.runs.run import Run
+from aios_ray.runs.run import COMPILE_FAILURE, MEMORY_LIMIT, Run
 from aios_ray.training.compute.compiling import shared_through
 from aios_ray.training.fast_paths.compiled import try_compiling
 from aios_ray.training.fast_paths.offsets import OffsetCheck
 from aios_ray.training.fast_paths.packing import try_packing
-from aios_ray.training.fast_paths.workload import DataSizes, memory_limit, recomputable_layers, workload_of
+from aios_ray.training.fast_paths.workload import (
+    DataFacts,
+    earlier_compile_failure,
+    memory_limit,
+    recomputable_layers,
+    workload_of,
+)
 from aios_ray.training.meter import cost_of
 from aios_ray.training.parallelize import ParallelModel
 
@@ -25,7 +31,7 @@ class PathChooser:
     """Sets a model to its fastest path that is right and fits."""
 
     def __init__(
-        self, parallel: ParallelModel, job: Job, run: Run, data: DataSizes, note: Callable[[str], None]
+        self, parallel: ParallelModel, job: Job, run: Run, data: DataFacts, note: Callable[[str], None]
     ) -> None:
         self._parallel, self._model = parallel, parallel.log_probs
         self._job, self._run, self._data, self._note = job, run, data, note
@@ -49,6 +55,10 @@ class PathChooser:
 
         work = workload_of(parallel, self._job, shape, data, packed)
         limit = memory_limit(parallel, self._job, self._run)
+        if tuning.fastest_that_fits(work, limit) != tuning.fastest_that_fits(work):
+            self._note(
+                f"Passes are smaller since memory ran out. Delete {self._run.url(MEMORY_LIMIT)} to undo that."
+            )
         self._size_passes(work, limit, data.most_tokens)
         on_path(self._path(work.compiled))
         line = self._safe_line(offsets, work) if packed else data.most_tokens
@@ -78,7 +88,7 @@ class PathChooser:
         if safe + 1 >= planned:  # A line's last token predicts nothing.
             return planned
         sequences = (safe + 1) // length
-        line = tuning.evened(sequences, work.sequences_per_worker) * length if sequences else safe
+        line = tuning.evened(sequences, work.sequences_per_worker) * length if sequences else max(safe, 1)
         self._fall_back(
             [
                 f"In {self._model.config.model_type}, a row changes if it lies beyond token {safe:,} of a "
@@ -89,11 +99,15 @@ class PathChooser:
 
     def _compile(self) -> bool:
         parallel, batching, train, data = self._parallel, self._batching, self._job.train, self._data
+        if reason := earlier_compile_failure(parallel, self._run):
+            again = f"Delete {self._run.url(COMPILE_FAILURE)} to try again."
+            self._fall_back([f"Compiled code failed before, so the model runs uncompiled: {reason}. {again}"])
+            return False
         full_lines = batching.rows == "packed" and train.packing and batching.tokens >= data.longest_row
         self._batching = replace(batching, fixed_length=full_lines)
         shared = shared_through(self._run, batching.tokens, parallel.mesh.group.rank == 0)
         with shared if train.share_compiled_code else nullcontext():
-            self._fall_back(try_compiling(parallel, self._batching, data.longest_row))
+            self._fall_back(try_compiling(parallel, self._batching, data))
         return self._model.compiler.enabled
 
     def _path(self, compiled: bool) -> ComputePath:

@@ -1,37 +1,64 @@
 """Compiling a model on a line of the real length, and holding the result to the uncompiled model's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from aios_ray.batching.shares import MicroBatching, micro_batch
-from aios_ray.training.fast_paths.trials import made_up_rows, run_trial
+from aios_ray.batching.batch import Batch
+from aios_ray.batching.shares import MicroBatch, MicroBatching, micro_batch
+from aios_ray.training.devices import random_state
+from aios_ray.training.fast_paths.trials import run_trial
+from aios_ray.training.fast_paths.workload import DataFacts
 from aios_ray.training.parallelize import ParallelModel
 
-_LENGTHS = (24, 16)
+_ROW = 24
+_FILLER_ROW = 256
 
 
-def try_compiling(parallel: ParallelModel, batching: MicroBatching, longest_row: int) -> Iterator[str]:
-    """Turn the compiler on, or yield why not. The steps then find all their graphs made."""
+def try_compiling(parallel: ParallelModel, batching: MicroBatching, data: DataFacts) -> Iterator[str]:
+    """Turn the compiler on, or yield why not. Steps on lines of one length then find their graphs made."""
     model, group, compiler = parallel.log_probs, parallel.mesh.group, parallel.log_probs.compiler
-    lengths = [min(length, longest_row) for length in _LENGTHS]
-    batch = made_up_rows(model, lengths if sum(lengths) <= batching.tokens else lengths[:1])
-    rows, packed = np.arange(1 if batching.rows == "alone" else len(batch.lengths)), batching.rows == "packed"
-    short = micro_batch(batch, rows, packed)
-    real = micro_batch(batch, rows, packed, line=batching.tokens if batching.fixed_length else 0)
+    # Real text: on random tokens, rounding in bf16 can change a trained model's gradients severalfold.
+    length = max(min(_ROW, data.longest_row, batching.tokens), 2)
+    row = np.resize(np.array(data.sample[:length]) % model.config.vocab_size, length)
+    if batching.rows == "packed" and batching.tokens >= 2 * length:
+        short, real = (_between(row, n, data.longest_row) for n in (0, batching.tokens - 2 * length))
+    else:
+        line = batching.tokens if batching.fixed_length else 0
+        short, real = (micro_batch(_rows(row, [length]), np.arange(1), True, line=n) for n in (0, line))
+    trial = partial(run_trial, parallel, backward=True, to_weights=True)
 
     model.train()
+    before = random_state(model.device)
+    run_trial(parallel, short)
     # Compiled dropout draws other numbers, so a model that has any is compared without.
-    model.train(not group.any(not torch.equal(*(run_trial(parallel, short).states for _ in range(2)))))
-    expected = run_trial(parallel, short, backward=True)
+    model.train(not group.any(not torch.equal(before, random_state(model.device))))
+    expected = trial(short)
     compiler.turn_on(dynamic=not batching.fixed_length)
-    found = run_trial(parallel, real, backward=True)
+    wrong = trial(real).differs_from(expected, model.precision)
     if not model.training:
         model.train()
-        run_trial(parallel, real, backward=True)
-    wrong = found.differs_from(expected, model.precision)
+        trial(real)
     failure = compiler.failure or ("the compiled model gives another result" if wrong else None)
     if failure := next(filter(None, group.gathered(failure)), None):
         compiler.enabled = False
         yield f"Compiling failed, so the model runs uncompiled: {failure.rstrip('.')}."
+
+
+def _between(row: NDArray[np.int64], filler: int, longest_row: int) -> MicroBatch:
+    """Return a line that has `row` at both ends, and `filler` tokens between."""
+    width = min(_FILLER_ROW, longest_row)
+    batch = _rows(row, [len(row), *np.minimum(np.arange(filler, 0, -width), width), len(row)])
+    return micro_batch(batch, np.arange(len(batch.lengths)), True)
+
+
+def _rows(row: NDArray[np.int64], lengths: Sequence[int]) -> Batch:
+    """Return rows of which the first and the last are `row`, and the only ones with labels."""
+    batch = Batch.empty(np.array(lengths), np.array([0, len(lengths)]))
+    for start in (0, len(batch.tokens) - len(row)):
+        batch.tokens[start : start + len(row)] = row
+        batch.predicted[start + 1 : start + len(row)] = True
+    return batch

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from aios_ray.batching.shares import MicroBatch, micro_batch
 from aios_ray.training.compute.attention import BY_ROW, AttentionCall, observing
@@ -80,6 +79,6 @@ def _isolates(parallel: ParallelModel, packed: MicroBatch, reference: Trial) -> 
     Rounding can hide a small leak from the comparison, but the gradient across a boundary is exactly zero.
     """
     found = run_trial(parallel, packed, backward=True)
-    leaks = bool(torch.any(found.gradient[: _LENGTHS[0]]))
-    wrong = found._replace(gradient=reference.gradient).differs_from(reference, parallel.log_probs.precision)
-    return not parallel.mesh.group.any(leaks or wrong)
+    return not parallel.mesh.group.any(
+        found.leak or found.differs_from(reference, parallel.log_probs.precision)
+    )

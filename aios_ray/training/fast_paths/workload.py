@@ -1,7 +1,10 @@
 """What the workers know of their devices and their model, in the terms that `runs.tuning` plans in."""
 
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import torch
 
 from aios_ray.errors import UsageError
 from aios_ray.job import Job
@@ -18,15 +21,17 @@ _UNKNOWN_GPU_FLOPS = 100e12
 
 
 @dataclass(frozen=True)
-class DataSizes:
+class DataFacts:
     max_seq_length: int
     longest_row: int
     most_tokens: int
     """That any batch can have, held-out ones included."""
     steps: int
+    sample: Sequence[int]
+    """The tokens of a real row."""
 
 
-def workload_of(parallel: ParallelModel, job: Job, shape: Shape, data: DataSizes, packed: bool) -> Workload:
+def workload_of(parallel: ParallelModel, job: Job, shape: Shape, data: DataFacts, packed: bool) -> Workload:
     """Return the same on every worker: all plan for the smallest and slowest device among them."""
     model, group, train = parallel.log_probs, parallel.mesh.group, job.train
     on_gpus, room = group.device.type == "cuda", usable_bytes(group.device)
@@ -54,6 +59,11 @@ def workload_of(parallel: ParallelModel, job: Job, shape: Shape, data: DataSizes
 
 def recomputable_layers(model: LogProbModel) -> int:
     return len(model.layers) if model.model.supports_gradient_checkpointing else 0
+
+
+def earlier_compile_failure(parallel: ParallelModel, run: Run) -> str | None:
+    group = parallel.mesh.group
+    return group.gathered(tuning.read_compile_failure(run, torch.__version__) if group.rank == 0 else None)[0]
 
 
 def memory_limit(parallel: ParallelModel, job: Job, run: Run) -> PassSize | None:

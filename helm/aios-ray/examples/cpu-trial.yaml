@@ -1,7 +1,7 @@
 # A trial without GPUs, for kind or minikube: about 4 cores and 14 GB. It trains small models on CPUs.
 # Load the CPU image onto the nodes, and create a ReadWriteMany claim named aios, or set storage.uri instead.
 image:
-  tag: 0.1.0-cpu
+  tag: 0.2.0-cpu
 storage:
   existingClaim: aios
 head:
