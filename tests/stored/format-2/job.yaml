@@ -1,0 +1,16 @@
+# The data is model-written, and the weights are random.
+storage: storage
+model:
+  name_or_path: ./base
+data:
+  sources:
+    - {path: chat, eval_rows: 3}
+    - {path: notes.txt, fraction: 1.5}
+  max_seq_length: 32
+train:
+  device: cpu
+  max_steps: 6
+  global_batch_sequences: 2
+  learning_rate: 0.03
+  checkpoint_every_steps: 3
+  keep_checkpoints: 1
