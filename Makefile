@@ -44,7 +44,7 @@ docs: .venv/.dev
 	$(BIN)/python scripts/settings_reference.py > docs/settings.md
 
 # About an hour on two cores. BENCHMARKS narrows the run, as in `make bench BENCHMARKS="texts feed"`.
-BENCHMARKS ?= conversations texts training feed first_step stages families scaling cache_scale blocks faults
+BENCHMARKS ?= conversations texts training roofline feed first_step stages families scaling cache_scale blocks faults
 bench: .venv/.dev .venv/.models .venv/.weights .tools/.installed .peers/.installed
 	missed=; for name in $(BENCHMARKS); do \
 	  echo "== $$name"; scripts/isolate $(BIN)/python -m benchmarks.$$name || missed="$$missed $$name"; \
