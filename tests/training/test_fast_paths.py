@@ -66,6 +66,13 @@ def test_llama_4_s_own_temperature_is_found_at_the_real_length_in_bf16(crew, job
     assert (attempt.path.packed, attempt.path.micro_batch_sequences) == (True, 2)
 
 
+def test_a_small_temperature_is_found_in_the_model_s_own_attention_too(crew, job, model):
+    folder = model("llama4_text", initializer_range=0.02, floor_scale=192, attention_chunk_size=20)
+    made = job(f"model.name_or_path={folder}", precision="bf16", micro_batch_sequences=5, max_steps=1)
+    attempt = attempt_of(crew.train(made))
+    assert (attempt.path.attention, attempt.path.micro_batch_sequences) == ("sdpa", 2)
+
+
 def test_a_rotary_embedding_that_follows_the_longest_row_gets_rows_alone(crew, job, tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     folder = tiny_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=40)

@@ -16,10 +16,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
 from aios_ray.batching.batch import Batch
 from aios_ray.batching.shares import MicroBatch, micro_batch
-from aios_ray.training.compute.attention import AttentionCall, observing
+from aios_ray.training.compute.attention import observing
 from aios_ray.training.compute.log_probs import LogProbModel
 from aios_ray.training.fast_paths.trials import made_up_rows
 from aios_ray.training.parallelize import ParallelModel
@@ -125,15 +127,30 @@ def _visiting(model: LogProbModel, tokens: int, period: int, visit: Visit) -> It
         shortened.remove(module)
         return _repeated(output, tokens)
 
-    def at_attention(call: AttentionCall) -> None:
-        visit("query", call.query.transpose(1, 2))
-        visit("key", call.key.transpose(1, 2))
+    def at_attention(query: Tensor, key: Tensor) -> None:
+        for site, tensor in [("query", query), ("key", key)]:
+            if tensor.shape[2] == tokens:
+                visit(site, tensor.transpose(1, 2))
 
-    with observing(at_attention), ExitStack() as hooks:
+    by_row = observing(lambda call: at_attention(call.query, call.key))
+    with by_row if model.attends_by_row else _ObservingSdpa(at_attention), ExitStack() as hooks:
         for module in (module for forward in model.layers for module in forward.layer.modules()):
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(after))
         yield
+
+
+class _ObservingSdpa(TorchFunctionMode):
+    """Shows the queries and keys of a model's own attention."""
+
+    def __init__(self, observer: Callable[[Tensor, Tensor], None]) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is scaled_dot_product_attention and len(args) > 1 and args[0].ndim == 4:
+            self._observer(*args[:2])
+        return function(*args, **kwargs or {})
 
 
 def _repeated(tensor: Tensor, tokens: int) -> Tensor:
