@@ -85,8 +85,8 @@ def parallelize(model: PreTrainedModel, mesh: Mesh, settings: TrainSettings) -> 
     if not units:
         log_probs.to(device)  # For the buffers, which FSDP moves itself.
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    for wrapped in units:
-        # FSDP looks for a gradient on each unit's copies, even in a vision tower that never makes them.
+    for wrapped in [] if sharded else units:
+        # To accumulate, FSDP looks at each unit's copies, even in a vision tower that never makes them.
         wrapped.unshard()
         wrapped.reshard()
     return ParallelModel(log_probs, mesh, weights, units)
