@@ -43,3 +43,8 @@ def spans(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.i
     """All positions of the runs that have these starts and lengths, one run after the other."""
     bounds = bounds_of(lengths)
     return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], lengths)
+
+
+def run_lengths(total: int, longest: int) -> NDArray[np.int64]:
+    """The lengths of runs that make up `total`, all but the last as long as `longest`."""
+    return np.minimum(np.arange(total, 0, -longest), longest)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aios_ray.batching.batch import Batch
-from aios_ray.batching.packing import pack, spans
+from aios_ray.batching.packing import pack, run_lengths, spans
 
 Indices = NDArray[np.int64]
 
@@ -91,8 +91,7 @@ def micro_batch(batch: Batch, rows: Indices, one_line: bool, number: int = 0, li
     lengths = batch.lengths[rows]
     if one_line := one_line or not len(rows):
         missing = max(line, 0 if len(rows) else _FILLER_TOKENS) - lengths.sum()
-        width = min(_LONGEST_FILLER_ROW, batch.lengths.max())  # The model may know no later position.
-        widths = np.concatenate([lengths, np.minimum(np.arange(missing, 0, -width), width)])
+        widths = np.concatenate([lengths, filler_rows(missing, batch.lengths.max())])
     else:
         widths = np.full(len(rows), lengths.max())
     source = spans(batch.starts[rows], lengths)
@@ -105,6 +104,11 @@ def micro_batch(batch: Batch, rows: Indices, one_line: bool, number: int = 0, li
     return MicroBatch(
         number, input_ids.reshape(shape), position_ids, widths, labelled - 1, input_ids[labelled]
     )
+
+
+def filler_rows(tokens: int, longest_row: int) -> NDArray[np.int64]:
+    """Return the lengths of rows that fill `tokens`. The model may know no position beyond `longest_row`."""
+    return run_lengths(tokens, min(_LONGEST_FILLER_ROW, longest_row))
 
 
 def _balanced(batch: Batch, costs: NDArray[np.float64], workers: int, capacity: int) -> list[Indices]:

@@ -26,8 +26,7 @@ def on_gpus(
 ) -> Workload:
     """Return the job's workload on `train.workers` GPUs, which are H100s unless more is known."""
     train = job.train
-    tokens = steps * train.global_batch_sequences * max_seq_length
-    compiled = tuning.compiles(job, shape, tokens, train.workers * tuning.H100_FLOPS)
+    compiled = tuning.compiles(job, shape, max_seq_length, steps, train.workers * tuning.H100_FLOPS)
     gpu_bytes = int((train.gpu_memory_gb or 0) * 2**30) or gpu_bytes or H100_BYTES
     return Workload(shape, job, max_seq_length, train.workers, gpu_bytes, compiled)
 

@@ -27,11 +27,12 @@ _COMPILING_PAYS_SECONDS = 240
 """It takes about a minute, and is expected to save a quarter."""
 
 
-def compiles(job: Job, shape: Shape, tokens: int, flops_per_second: float) -> bool:
-    """Whether to compile a run of `tokens` on GPUs that together have this peak speed."""
+def compiles(job: Job, shape: Shape, max_seq_length: int, steps: int, flops_per_second: float) -> bool:
+    """Whether to compile a run of `steps` on GPUs that together have this peak speed."""
     train = job.train
     if train.compile != "auto":
         return train.compile
+    tokens = steps * train.global_batch_sequences * max_seq_length
     flops = (4 if job.model and job.model.lora else 6) * shape.parameters * tokens
     is_long = flops / (flops_per_second * _UNCOMPILED_MFU) >= _COMPILING_PAYS_SECONDS
     return is_long and train.packing and train.precision != "fp32"
@@ -114,9 +115,8 @@ def lower_limit(run: Run, job: Job, setup: str, failed: PassSize, layers: int) -
     elif job.train.activation_checkpointing == "auto" and recomputed < layers:
         lower = PassSize(sequences, min(recomputed + -(-layers // 4), layers))
     else:
-        run.storage.delete(
-            [run.key(MEMORY_LIMIT)]
-        )  # Whatever the user now changes, the limit is out of date.
+        # Whatever the user now changes, the limit is out of date.
+        run.storage.delete([run.key(MEMORY_LIMIT)])
         return None
     run.write(MEMORY_LIMIT, MemoryLimit(setup, *lower))
     return lower

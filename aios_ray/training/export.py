@@ -21,7 +21,7 @@ from aios_ray.runs.journal import read_metrics
 from aios_ray.storage import Storage
 from aios_ray.training import lora
 from aios_ray.training.checkpoint import Reader, Tensors
-from aios_ray.training.devices import DTYPES
+from aios_ray.training.devices import DTYPES, synchronize
 from aios_ray.training.subject import Subject
 
 SHARD_BYTES = 2 << 30
@@ -37,9 +37,8 @@ def export(subject: Subject, read: lora.ReadTensor, step: int, dtype: str, targe
     layers = _layers(subject, read, DTYPES[dtype])
     if target is None:
         for _ in layers:
-            if subject.model.device.type == "cuda":
-                # NCCL times a collective from when it is queued, so none may queue behind the uploads.
-                torch.cuda.synchronize()
+            # NCCL times a collective from when it is queued, so none may queue behind the uploads.
+            synchronize(subject.model.device)
         return
     with tempfile.TemporaryDirectory(dir=folders.scratch("exports")) as name:
         staging = Path(name)

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import psutil
 import torch
@@ -38,6 +38,10 @@ class Group:
         values = [value] * self.size
         dist.all_gather_object(values, value)
         return values
+
+    def read_by_first(self, read: Callable[[], T]) -> T:
+        """Call `read` on the first worker alone, and return its result on all."""
+        return cast(T, self.gathered(read() if self.rank == 0 else None)[0])
 
 
 def use_threads(count: int) -> None:

@@ -1,15 +1,19 @@
 """How fast a step was, and how much memory it took."""
 
+import math
+
 import psutil
 import torch
 from transformers import PreTrainedModel
 
 from aios_ray.batching.shares import Cost
+from aios_ray.job import TrainSettings
+from aios_ray.runs.tuning import H100_FLOPS
 
 _PEAK_BF16_FLOPS = {
     "H100 PCIe": 756e12,
     "H100 NVL": 835e12,
-    "H100": 989e12,
+    "H100": H100_FLOPS,
     "H200 NVL": 835e12,
     "H200": 989e12,
     "B200": 2250e12,
@@ -33,6 +37,11 @@ def gpu_count() -> int:
 
 def gpu_bytes(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory
+
+
+def allowed_gpu_bytes(device: torch.device, train: TrainSettings) -> int:
+    """Return a GPU's memory, or `train.gpu_memory_gb` if that is less."""
+    return int(min(gpu_bytes(device), (train.gpu_memory_gb or math.inf) * 2**30))
 
 
 def peak_memory(device: torch.device) -> int:

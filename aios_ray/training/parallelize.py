@@ -1,6 +1,5 @@
 """Placing, compiling and sharding a model. Both strategies are FSDP2: `ddp` has shards of one."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from aios_ray.training.compute.layers import layers_of
 from aios_ray.training.compute.log_probs import LogProbModel
 from aios_ray.training.devices import DTYPES, resolve_precision
 from aios_ray.training.mesh import Mesh
-from aios_ray.training.meter import gpu_bytes
+from aios_ray.training.meter import allowed_gpu_bytes
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,8 @@ def parallelize(model: PreTrainedModel, mesh: Mesh, settings: TrainSettings) -> 
     device = mesh.group.device
     precision = resolve_precision(settings.precision, device)
     computed, sharded = DTYPES[precision], mesh.weight_shards > 1
-    chunk = logits_per_chunk(_gpu_bytes(device, settings) if device.type == "cuda" else None)
+    # Not by what is free just now: the size of a chunk is a part of the compiled loss's key.
+    chunk = logits_per_chunk(allowed_gpu_bytes(device, settings) if device.type == "cuda" else None)
     log_probs = LogProbModel(model, device, precision, chunk)
     policy = MixedPrecisionPolicy(computed, torch.float32, cast_forward_inputs=False)
     units: list[FSDPModule] = []
@@ -90,11 +90,6 @@ def parallelize(model: PreTrainedModel, mesh: Mesh, settings: TrainSettings) -> 
         wrapped.unshard()
         wrapped.reshard()
     return ParallelModel(log_probs, mesh, weights, units)
-
-
-def _gpu_bytes(device: torch.device, settings: TrainSettings) -> int:
-    """Not what is free just now: the size of a chunk is a part of the compiled loss's key."""
-    return int(min(gpu_bytes(device), (settings.gpu_memory_gb or math.inf) * 2**30))
 
 
 class _MainStreamMemory:

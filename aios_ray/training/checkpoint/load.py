@@ -53,7 +53,7 @@ def resume(run: Run, group: Group, state: Tensors, note: Callable[[str], None]) 
     """
     shards = {name: local_shard(name, tensor, group) for name, tensor in state.items()}
     faults: list[tuple[int, str]] = []
-    for step in reversed(group.gathered(checkpoints.committed_steps(run) if group.rank == 0 else [])[0]):
+    for step in reversed(group.read_by_first(lambda: checkpoints.committed_steps(run))):
         damage = None
         try:
             _load_own_files(run, checkpoints.read_marker(run, step), shards)

@@ -14,6 +14,7 @@ from aios_ray.runs.checkpoints import Marker, StoredFile, StoredTensor
 from aios_ray.training.checkpoint.files import FileLayout, lay_out_files, tensors_in
 from aios_ray.training.checkpoint.shards import Tensors, local_shard
 from aios_ray.training.checkpoint.transfers import in_parallel
+from aios_ray.training.devices import synchronize
 from aios_ray.training.group import Group
 
 
@@ -54,8 +55,7 @@ class Saver:
             for position, start, stop in layout.slices:
                 rows = self._shards[position].view(start, stop)
                 targets[self._tensors[position].name].copy_(rows, non_blocking=True)
-        if self._group.device.type == "cuda":
-            torch.cuda.synchronize(self._group.device)
+        synchronize(self._group.device)
         self._upload = threading.Thread(target=self._store, args=(step, buffers), daemon=True)
         self._upload.start()
 

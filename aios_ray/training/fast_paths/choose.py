@@ -36,7 +36,6 @@ class PathChooser:
         self._parallel, self._model = parallel, parallel.log_probs
         self._job, self._run, self._data, self._note = job, run, data, note
         self._batching = MicroBatching(0, cost=cost_of(self._model.model))
-        self._size = PassSize(0, 0)
 
     def choose(self, shape: Shape, on_path: Callable[[ComputePath], None]) -> MicroBatching:
         """Return how to cut batches. `on_path` hears each path before it is tried, and last the choice."""
@@ -76,7 +75,6 @@ class PathChooser:
         """Take the fastest size that fits, or less if a pass can hold only `most_tokens`."""
         sequences, recomputed = tuning.fastest_that_fits(work, limit)
         tokens = min(sequences * work.max_seq_length, most_tokens)
-        self._size = PassSize(-(-tokens // work.max_seq_length), recomputed)
         self._batching = replace(self._batching, tokens=tokens, fixed_length=False)
         for number, layer in enumerate(self._model.layers):
             layer.recomputed = number < recomputed
@@ -118,8 +116,8 @@ class PathChooser:
             packed=self._batching.rows == "packed",
             chunked_loss=model.chunks,
             compiled=compiled,
-            micro_batch_sequences=self._size.micro_batch_sequences,
-            recomputed_layers=self._size.recomputed_layers,
+            micro_batch_sequences=-(-self._batching.tokens // self._data.max_seq_length),
+            recomputed_layers=sum(layer.recomputed for layer in model.layers),
             layers=recomputable_layers(model),
         )
 

@@ -8,14 +8,13 @@ import torch
 from numpy.typing import NDArray
 
 from aios_ray.batching.batch import Batch
-from aios_ray.batching.shares import MicroBatch, MicroBatching, micro_batch
+from aios_ray.batching.shares import MicroBatch, MicroBatching, filler_rows, micro_batch
 from aios_ray.training.devices import random_state
 from aios_ray.training.fast_paths.trials import run_trial
 from aios_ray.training.fast_paths.workload import DataFacts
 from aios_ray.training.parallelize import ParallelModel
 
 _ROW = 24
-_FILLER_ROW = 256
 
 
 def try_compiling(parallel: ParallelModel, batching: MicroBatching, data: DataFacts) -> Iterator[str]:
@@ -50,8 +49,7 @@ def try_compiling(parallel: ParallelModel, batching: MicroBatching, data: DataFa
 
 def _between(row: NDArray[np.int64], filler: int, longest_row: int) -> MicroBatch:
     """Return a line that has `row` at both ends, and `filler` tokens between."""
-    width = min(_FILLER_ROW, longest_row)
-    batch = _rows(row, [len(row), *np.minimum(np.arange(filler, 0, -width), width), len(row)])
+    batch = _rows(row, [len(row), *filler_rows(filler, longest_row), len(row)])
     return micro_batch(batch, np.arange(len(batch.lengths)), True)
 
 

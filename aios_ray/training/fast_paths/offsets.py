@@ -20,6 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from aios_ray.batching.batch import Batch
+from aios_ray.batching.packing import run_lengths
 from aios_ray.batching.shares import MicroBatch, micro_batch
 from aios_ray.training.compute.attention import observing
 from aios_ray.training.compute.log_probs import LogProbModel
@@ -59,7 +60,7 @@ class OffsetCheck:
         return tokens if offset is None else offset
 
     def _copies(self, tokens: int) -> MicroBatch:
-        lengths = np.minimum(np.arange(tokens, 0, -self._length), self._length)
+        lengths = run_lengths(tokens, self._length)
         batch = Batch.empty(lengths, np.array([0, len(lengths)]))
         batch = replace(batch, tokens=np.resize(self._row, tokens))
         return micro_batch(batch, np.arange(len(lengths)), True)

@@ -14,7 +14,7 @@ from aios_ray.runs.memory import PassSize, Workload
 from aios_ray.runs.run import Run
 from aios_ray.training.compute.log_probs import LogProbModel
 from aios_ray.training.devices import usable_bytes
-from aios_ray.training.meter import peak_flops_of
+from aios_ray.training.meter import allowed_gpu_bytes, peak_flops_of
 from aios_ray.training.parallelize import ParallelModel
 
 _UNKNOWN_GPU_FLOPS = 100e12
@@ -37,8 +37,8 @@ def workload_of(parallel: ParallelModel, job: Job, shape: Shape, data: DataFacts
     on_gpus, room = group.device.type == "cuda", usable_bytes(group.device)
     if not on_gpus:
         room //= group.gathered(socket.gethostname()).count(socket.gethostname())
-    elif train.gpu_memory_gb:
-        room = min(room, int(train.gpu_memory_gb * 2**30))
+    else:
+        room = min(room, allowed_gpu_bytes(group.device, train))
     room, flops = group.table([room, peak_flops_of(group.device) or _UNKNOWN_GPU_FLOPS]).amin(0).tolist()
 
     job = job.with_train(precision=model.precision)
@@ -51,9 +51,10 @@ def workload_of(parallel: ParallelModel, job: Job, shape: Shape, data: DataFacts
     if packed and not model.attends_by_row and train.micro_batch_sequences == "auto":
         job = job.with_train(micro_batch_sequences=1)  # A dense mask costs the line's length squared.
     shape = replace(shape, layers=len(model.layers))
-    tokens = data.steps * train.global_batch_sequences * data.max_seq_length
     may_compile = train.compile is True or (on_gpus and packed)
-    compiled = may_compile and tuning.compiles(job, shape, tokens, flops * group.size)
+    compiled = may_compile and tuning.compiles(
+        job, shape, data.max_seq_length, data.steps, flops * group.size
+    )
     return Workload(shape, job, data.max_seq_length, parallel.mesh.data_size, int(room), compiled, on_gpus)
 
 
@@ -62,12 +63,11 @@ def recomputable_layers(model: LogProbModel) -> int:
 
 
 def earlier_compile_failure(parallel: ParallelModel, run: Run) -> str | None:
-    group = parallel.mesh.group
-    return group.gathered(tuning.read_compile_failure(run, torch.__version__) if group.rank == 0 else None)[0]
+    return parallel.mesh.group.read_by_first(lambda: tuning.read_compile_failure(run, torch.__version__))
 
 
 def memory_limit(parallel: ParallelModel, job: Job, run: Run) -> PassSize | None:
     """Return what attempts that ran out of memory have left, as the first worker reads it."""
     group = parallel.mesh.group
     setup = tuning.setup_of(job, group.size, group.device.type == "cuda")
-    return group.gathered(tuning.read_limit(run, setup) if group.rank == 0 else None)[0]
+    return group.read_by_first(lambda: tuning.read_limit(run, setup))
