@@ -22,8 +22,8 @@ else
 endif
 
 # Side by side, each in a network of its own. Much of their time is one core's work, or waiting for servers.
-FIRST_HALF := tests/kubernetes tests/training tests/tokenization tests/sources tests/runs \
-  tests/cluster/test_ray_data.py
+FIRST_HALF := tests/submit tests/training tests/tokenization tests/sources tests/runs \
+  tests/executors/test_ray_data.py
 test-first-half:
 	scripts/isolate $(BIN)/pytest $(FIRST_HALF) --quiet
 test-second-half:
@@ -73,8 +73,8 @@ bench-gpu:
 	$(INSTALL) --target $(@D) torch==$*
 	touch $@
 
-.venv/.models: .venv/.dev tests/download.py tests/support.py
-	$(BIN)/python -m tests.download
+.venv/.models: .venv/.dev tests/support/download.py tests/support/__init__.py
+	$(BIN)/python -m tests.support.download
 	touch $@
 
 .venv/.weights: .venv/.dev

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from aios_ray.errors import AiosError, UsageError
 
 if TYPE_CHECKING:
-    from aios_ray.cache.dataset import Dataset
+    from aios_ray.cache.read.dataset import Dataset
 
 __all__ = ["AiosError", "UsageError", "open_dataset"]
 
@@ -18,8 +18,8 @@ def open_dataset(
 
     A label is -100 where the token is not trained. `storage` defaults as in a job file.
     """
-    from aios_ray.cache.dataset import Dataset
-    from aios_ray.cache.health import mark_used
+    from aios_ray.cache.maintenance.health import mark_used
+    from aios_ray.cache.read.dataset import Dataset
     from aios_ray.folders import default_storage
     from aios_ray.storage import open_storage
 

@@ -13,18 +13,17 @@ import msgspec
 
 import aios_ray
 from aios_ray.batching.plan import count_steps
-from aios_ray.cache import keys
-from aios_ray.cache.dataset import Dataset
-from aios_ray.cache.manifest import manifest_key, stamp_of
-from aios_ray.cache.shard import DamagedShard, Shard
+from aios_ray.cache.format import keys
+from aios_ray.cache.format.manifest import manifest_key, stamp_of
+from aios_ray.cache.format.shard import DamagedShard, Shard
+from aios_ray.cache.read.dataset import Dataset
 from aios_ray.job import TrainSettings
 from aios_ray.storage import open_storage
 from benchmarks.inputs import write_conversations
 from benchmarks.measure import Measured, Target, conclude, measure
-from tests import servers
-from tests.lab import Lab, chats
-from tests.proxy import proxied
-from tests.support import OLMO2, write_job
+from tests.support import OLMO2, servers, write_job
+from tests.support.lab import Lab, chats
+from tests.support.proxy import proxied
 
 SHARDS = 100_000
 TINY_FILES = 20_000

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import aios_ray
-from aios_ray.cache.rows import NOT_TRAINED
+from aios_ray.cache.read.rows import NOT_TRAINED
 from benchmarks.measure import Measured, measure
 from tests.support import OLMO2, downloaded, write_job
 

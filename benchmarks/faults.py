@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 from aios_ray import console
-from tests import servers
 from tests.cache.chaos import Chaos
-from tests.lab import Lab
-from tests.proxy import proxied
+from tests.support import servers
+from tests.support.lab import Lab
+from tests.support.proxy import proxied
 
 
 def main(faults: int = 200, seed: int = 0) -> None:

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 from aios_ray.batching.feed import batches
-from aios_ray.batching.plan import Plan, lay_out
-from aios_ray.batching.shares import MicroBatching, share
+from aios_ray.batching.micro_batches import MicroBatching, share
+from aios_ray.batching.plan import Plan, build_step_index
 from aios_ray.batching.windows import Windows
-from aios_ray.cluster.session import Session
+from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from benchmarks.inputs import CONVERSATIONS
@@ -23,9 +23,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = {"sources": [{"path": CONVERSATIONS, "fraction": 40}]}
         job = load_job(write_job(Path(folder), tokenizer={"name_or_path": SMOLLM2}, data=data))
-        dataset, train = prepare(job, Session("direct")).dataset, job.train
+        dataset, train = prepare(job, Executor("direct")).dataset, job.train
         windows = Windows(dataset, train.seed, train.packing)
-        plan = Plan(windows, train.global_batch_sequences, lay_out(windows, train))
+        plan = Plan(windows, train.global_batch_sequences, build_step_index(windows, train))
         started = time.process_time()  # Of all threads, so that reading ahead hides nothing.
         for batch in batches(plan):
             share(batch, rank=0, workers=1, batching=MicroBatching(dataset.max_seq_length))

@@ -12,13 +12,13 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from aios_ray.runs.journal import Progress
+from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.run import PROGRESS, Run
 from aios_ray.storage import open_storage
 from benchmarks.inputs import CONVERSATIONS
 from benchmarks.measure import Target, conclude
-from tests.servers import kill_tree
 from tests.support import SMOLLM2, write_job
+from tests.support.servers import kill_tree
 
 FLOOR = "the floor: import torch and transformers, load the model"
 _LOAD = f"""
@@ -43,7 +43,7 @@ def first_step(folder: Path, name: str, workers: int) -> float:
     started = time.perf_counter()
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as driver:
         try:
-            while not (progress := run.read(PROGRESS, Progress)) or progress.resumed_from is None:
+            while not (progress := run.read(PROGRESS, WorkerProgress)) or progress.resumed_from is None:
                 assert driver.poll() is None, driver.stderr.read()
                 time.sleep(0.05)
             return time.perf_counter() - started

@@ -18,23 +18,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from aios_ray.batching.shares import MicroBatching, micro_batch
+from aios_ray.batching.micro_batches import MicroBatching, micro_batch
 from aios_ray.job import TrainSettings
 from aios_ray.job.train import LoraSettings
-from aios_ray.runs.tuning import H100_FLOPS
+from aios_ray.runs.memory.tuning import H100_FLOPS
 from aios_ray.training.compute.attention import BY_ROW
 from aios_ray.training.compute.attention_kernels import CPU_FLASH
 from aios_ray.training.compute.log_probs import LogProbModel
 from aios_ray.training.compute.output_layer import softmax_errors
-from aios_ray.training.group import Group, join, local_rendezvous
-from aios_ray.training.lora import add_adapters
-from aios_ray.training.mesh import Mesh
 from aios_ray.training.meter import cost_of
+from aios_ray.training.model.lora import add_adapters
 from aios_ray.training.objectives import SupervisedObjective
-from aios_ray.training.parallelize import parallelize
+from aios_ray.training.parallel.context import DistributedContext, join, local_rendezvous
+from aios_ray.training.parallel.mesh import Mesh
+from aios_ray.training.parallel.parallelize import parallelize
 from aios_ray.training.trainer import Trainer
 from benchmarks.measure import Target, conclude
-from tests.training.meta import packed_batch
+from tests.training.compute.meta import packed_batch
 
 FLOPS_PER_SECOND, BYTES_PER_SECOND = 700e12, 2.8e12
 STEP_TOKENS, ROW_TOKENS, TRAINED_SHARE, VOCABULARY = 65_536, 256, 0.64, 128_256
@@ -153,7 +153,7 @@ def softmax_bytes(compiled: bool) -> float:
     return sum(kernels) / 64
 
 
-def weight_bytes(group: Group) -> Callable[[int], float]:
+def weight_bytes(group: DistributedContext) -> Callable[[int], float]:
     """Return the traffic for one trained weight in a step of some passes: copies, gradients and AdamW."""
     train, found = TrainSettings(precision="bf16"), []
     parallel = parallelize(Work(1024, 4096, 0, 16, 0).model(2), Mesh.of(group, train), train)

@@ -15,7 +15,7 @@ import psutil
 from benchmarks.cold import Preparing
 from benchmarks.inputs import write_conversations
 from benchmarks.measure import Target, alternate, conclude, measure, ratio
-from tests import servers
+from tests.support import servers
 
 SAMPLES, REPEATS, PIECES = 400_000, 3, 10_000
 
@@ -23,13 +23,13 @@ SAMPLES, REPEATS, PIECES = 400_000, 3, 10_000
 MANY_PIECES = """
 import json, sys, time
 from aios_ray.cache import sharding
-from aios_ray.cluster.session import Session
+from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from aios_ray.sources import pieces
 sharding._BYTES_A_SECOND["auto"] *= int(sys.argv[2]) / pieces.PIECE_BYTES
 pieces.PIECE_BYTES = int(sys.argv[2])
-with Session("ray") as session:
+with Executor("ray") as session:
     session.start()
     started = time.process_time()
     prepared = prepare(load_job(sys.argv[1]), session)

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import fastokens
 
-from aios_ray.cache.request import request_of
-from aios_ray.cache.step import chunks_of, tokenized
-from aios_ray.cache.survey import survey
+from aios_ray.cache.build.request import request_of
+from aios_ray.cache.build.tokenize_task import chunks_of, tokenized
+from aios_ray.cache.mixing.shard_stats import stats_of
 from aios_ray.job import load_job
 from aios_ray.tasks import settle_worker
 from aios_ray.tokenization.engine import Engine
-from aios_ray.tokenization.labels import Labeller
-from aios_ray.tokenization.resolve import resolve
+from aios_ray.tokenization.masking.labels import Labeller
+from aios_ray.tokenization.tokenizer.resolve import resolve
 from benchmarks.cold import Preparing
 from benchmarks.inputs import write_conversations
 from benchmarks.measure import Target, conclude
@@ -60,7 +60,7 @@ def main() -> None:
             with timed(REST):
                 shard = tokenized(engine, chunk, "", piece)
             with timed("encoding the shard, and the audit"):
-                shard.encoded(), survey(shard, request.choice)
+                shard.encoded(), stats_of(shard, request.choice)
             tokens += len(shard.samples.tokens)
     seconds[REST] -= seconds[LABELS] + seconds[FLOOR]  # The engine did those two again.
     for stage, spent in seconds.items():

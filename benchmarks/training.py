@@ -17,7 +17,7 @@ from statistics import median
 from typing import NamedTuple
 
 from aios_ray import open_dataset
-from aios_ray.cluster.session import Session
+from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from benchmarks.measure import PEERS, Target, alternate, conclude, measure, ratio
@@ -55,7 +55,7 @@ class Contest:
             },
         )
         job = load_job(self.job)
-        self.dataset = open_dataset(prepare(job, Session("direct")).dataset.key, job.storage)
+        self.dataset = open_dataset(prepare(job, Executor("direct")).dataset.key, job.storage)
         self.rows = list(self.dataset)
 
     def aios(self) -> Epoch:

@@ -14,10 +14,10 @@ from contextlib import chdir, suppress
 from pathlib import Path
 
 import aios_ray
-from aios_ray.runs.assignment import Interruption
+from aios_ray.runs.worker_spec import Interruption
 from tests.cli.in_process import aios, aios_json, as_the_only_worker
-from tests.models import conversations, tiny_model
 from tests.support import write_jsonl
+from tests.support.models import conversations, tiny_model
 from tests.test_stored import STORED, VERSIONS, curves, digests, table
 from tests.training.crew import crash_at
 

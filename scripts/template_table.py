@@ -11,8 +11,8 @@ from transformers.utils import logging
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from aios_ray.sources.samples import Bad
-from tests.tokenization import planted
 from tests.tokenization.made import labelled, labeller
+from tests.tokenization.masking import planted
 
 PAGE = Path(__file__).parent.parent / "docs" / "templates.md"
 

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from aios_ray.tasks import RARE_COLLECTION
-from tests import servers
-from tests.lab import Lab
-from tests.proxy import proxied
-from tests.support import need
+from tests.support import need, servers
+from tests.support.lab import Lab
+from tests.support.proxy import proxied
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

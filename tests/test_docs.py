@@ -14,8 +14,8 @@ from aios_ray.cli.main import app
 from aios_ray.job import load_job
 from aios_ray.job.file import dotted, settings_of
 from tests.cli.in_process import aios, aios_json, as_the_only_worker
-from tests.models import conversations, tiny_model
 from tests.support import ROOT, SMOLLM2, write_jsonl
+from tests.support.models import conversations, tiny_model
 
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 AIOS = typer.main.get_command(app)

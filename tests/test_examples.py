@@ -4,16 +4,16 @@ import jsonschema
 import pytest
 import yaml
 
-from aios_ray.cluster.kubernetes.shared import Placement, SharedCluster
 from aios_ray.job import load_job
 from aios_ray.job.schema import job_schema
-from aios_ray.runs import fit
-from aios_ray.runs.base_model import Shape
-from aios_ray.runs.memory import H100_BYTES
+from aios_ray.runs.base_model import ModelShape
+from aios_ray.runs.memory import fit
+from aios_ray.runs.memory.estimate import H100_BYTES
+from aios_ray.submit.kubernetes.cluster import Placement, SharedCluster
 from tests.cli.in_process import aios_json, as_the_only_worker
-from tests.kubernetes.control_plane import render
-from tests.models import conversations, tiny_model
 from tests.support import ROOT, write_jsonl
+from tests.support.kubernetes.control_plane import render
+from tests.support.models import conversations, tiny_model
 
 EXAMPLES = ROOT / "examples"
 each_job = pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.name)
@@ -55,5 +55,5 @@ def test_the_8b_job_suits_the_chart_s_default_gpus():
     job, rendered = load_job(file), render({"storage": {"uri": "s3://bucket/aios"}, "job": file.read_text()})
     cluster = SharedCluster("ml", "aios", rendered["RayJob"]["spec"]["rayClusterSpec"])
     assert cluster.place(job.train) == Placement("gpu", on_gpus=True, pods=4)
-    llama = Shape(8_030_000_000, 32, 4096, 10_240, 14336, 128_256, False, 131_072, rotary=True)
+    llama = ModelShape(8_030_000_000, 32, 4096, 10_240, 14336, 128_256, False, 131_072, rotary=True)
     assert fit.needed(fit.on_gpus(llama, job, job.data.max_seq_length, 1000)).total_bytes < H100_BYTES

@@ -30,7 +30,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(tmp_path):
     assert {
         "aios_ray/py.typed",
         "aios_ray/runs/report.html.jinja",
-        "aios_ray/tokenization/registry.py",
+        "aios_ray/tokenization/templates/registry.py",
     } <= inside
 
 

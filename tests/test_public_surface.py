@@ -13,13 +13,13 @@ import typer
 
 import aios_ray
 from aios_ray import dataset_transformation
-from aios_ray.cache.dataset import Dataset
+from aios_ray.cache.read.dataset import Dataset
 from aios_ray.cli.main import app
-from aios_ray.cluster.submission import Status
 from aios_ray.job.file import dotted, settings_of
+from aios_ray.submit.jobs import Status
 from tests.cli.in_process import aios_json, as_the_only_worker
-from tests.models import conversations, tiny_model
 from tests.support import ROOT, write_jsonl
+from tests.support.models import conversations, tiny_model
 
 LIST = Path(__file__).with_name("public_surface.txt")
 OF_A_DATASET = ["__getitem__", "__iter__", "__len__", "statistics", "tokenizer_folder"]
@@ -140,7 +140,7 @@ def test_the_keys_of_results(isolated, tmp_path, monkeypatch):
     status = Status("a", "running", "2026-01-01T00:00:00Z")
     jobs = mock.Mock(**{"all.return_value": [status], "obstacles.return_value": []})
     with (
-        mock.patch("aios_ray.pipeline.submit.to_kubernetes", return_value=submitted),
+        mock.patch("aios_ray.submit.submission.to_kubernetes", return_value=submitted),
         mock.patch.multiple("aios_ray.cli.jobs", _jobs=lambda *_: jobs, _named=lambda *_: status),
     ):
         run("submit", "job.yaml")

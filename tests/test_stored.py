@@ -11,25 +11,25 @@ import xxhash
 
 import aios_ray
 from aios_ray import dataset_transformation
-from aios_ray.batching.plan import Layout
+from aios_ray.batching.plan import StepIndex
 from aios_ray.batching.windows import PLAN_VERSION
-from aios_ray.cache.manifest import MANIFEST_FORMAT
-from aios_ray.cache.selection import SELECTION_VERSION
-from aios_ray.cache.shard import SHARD_FORMAT
-from aios_ray.cache.statistics import STATISTICS_FORMAT
+from aios_ray.cache.build.statistics import STATISTICS_FORMAT
+from aios_ray.cache.format.manifest import MANIFEST_FORMAT
+from aios_ray.cache.format.shard import SHARD_FORMAT
+from aios_ray.cache.mixing.selection import SELECTION_VERSION
 from aios_ray.dataset_transformation._store import TABLE_FORMAT
 from aios_ray.runs import run
 from aios_ray.runs.checkpoints import MARKER, LastCheckpoint, Marker
 from aios_ray.runs.history import History
-from aios_ray.runs.journal import Progress
+from aios_ray.runs.memory.tuning import CompileFailure, MemoryLimit
+from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.migrations import migrated
-from aios_ray.runs.pin import Pin, PinnedPrecision
-from aios_ray.runs.tuning import CompileFailure, MemoryLimit
+from aios_ray.runs.run_spec import PinnedPrecision, RunSpec
 from aios_ray.sources.blocks import info
 from aios_ray.sources.reader import READER
 from aios_ray.storage import open_storage
-from aios_ray.tokenization.spec import BUNDLE_FORMAT
 from aios_ray.tokenization.tokenized import TRANSFORM_VERSION
+from aios_ray.tokenization.tokenizer.spec import BUNDLE_FORMAT
 from tests.cli.in_process import aios, aios_json, as_the_only_worker
 from tests.support import ROOT
 
@@ -140,14 +140,14 @@ def test_the_same_call_has_the_table_s_hash(expected):
 def test_every_stored_name_in_a_run_is_still_read(expected):
     """A field that is renamed in the code keeps its stored name, or the migration renames that too."""
     kinds = {
-        run.PIN: Pin,
+        run.RUN_SPEC: RunSpec,
         run.PRECISION: PinnedPrecision,
         run.LAST_CHECKPOINT: LastCheckpoint,
         run.MEMORY_LIMIT: MemoryLimit,
         run.COMPILE_FAILURE: CompileFailure,
-        run.LAYOUT: Layout,
+        run.STEP_INDEX: StepIndex,
         run.HISTORY: History,
-        run.PROGRESS: Progress,
+        run.PROGRESS: WorkerProgress,
         run.RESULT: run.Result,
         MARKER: Marker,
     }

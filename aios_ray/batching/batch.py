@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aios_ray.batching.packing import bounds_of, spans
-from aios_ray.cache.rows import Rows
+from aios_ray.cache.read.rows import Rows
 
 
 @dataclass(frozen=True)

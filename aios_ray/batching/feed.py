@@ -10,8 +10,8 @@ from aios_ray.batching.batch import Batch
 from aios_ray.batching.packing import pack
 from aios_ray.batching.plan import Plan
 from aios_ray.batching.windows import Windows
-from aios_ray.cache.dataset import Dataset
-from aios_ray.cache.rows import Rows
+from aios_ray.cache.read.dataset import Dataset
+from aios_ray.cache.read.rows import Rows
 
 
 def batches(plan: Plan, first_step: int = 1) -> Generator[Batch, None, None]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from aios_ray.batching.windows import Windows
-from aios_ray.cache.dataset import Dataset
+from aios_ray.cache.read.dataset import Dataset
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import TrainSettings
 from aios_ray.tasks import RunTasks, run_directly
@@ -19,7 +19,7 @@ _SECONDS_PER_SEGMENT = 0.02
 _QUICK_SECONDS = 3.0
 
 
-class Layout(msgspec.Struct, frozen=True):
+class StepIndex(msgspec.Struct, frozen=True):
     """All that needs a pass over the rows' lengths. It is worked out once, on CPUs."""
 
     steps: int
@@ -45,7 +45,7 @@ class StepCount(NamedTuple):
 class Plan:
     """Steps count from 1. A step may span windows but never epochs, so an epoch's last one may be short."""
 
-    def __init__(self, windows: Windows, batch_sequences: int, layout: Layout) -> None:
+    def __init__(self, windows: Windows, batch_sequences: int, layout: StepIndex) -> None:
         self.windows, self.batch_sequences, self.layout = windows, batch_sequences, layout
         self._edges = [[0, *accumulate(counts)] for counts in layout.sequences]
         self._steps_before = [0, *accumulate(-(-edges[-1] // batch_sequences) for edges in self._edges)]
@@ -79,9 +79,9 @@ class Plan:
         return sequences
 
 
-def lay_out(
+def build_step_index(
     windows: Windows, train: TrainSettings, run_tasks: RunTasks = run_directly, until_step: int | None = None
-) -> Layout:
+) -> StepIndex:
     """Pack as many windows as the job's steps need, or as its steps up to `until_step` need."""
     if not len(windows.dataset):
         raise AiosError("The dataset has no rows to train on. Add data, or hold out fewer rows.")
@@ -98,13 +98,13 @@ def lay_out(
         laid.append([sequences for sequences, _ in measures])
         longest = max(longest, *(length for _, length in measures))
         steps += max(1, math.ceil(round(share * math.ceil(sum(laid[-1]) / batch), 6)))
-    return Layout(int(min(steps, limit)), laid, longest)
+    return StepIndex(int(min(steps, limit)), laid, longest)
 
 
 def rows_of_step(dataset: Dataset, train: TrainSettings, step: int) -> list[list[int]]:
     """The dataset rows in each sequence of `step`. Writes nothing."""
     windows = Windows(dataset, train.seed, train.packing)
-    layout = lay_out(windows, train, until_step=step if step > 0 else None)
+    layout = build_step_index(windows, train, until_step=step if step > 0 else None)
     if not 1 <= step <= layout.steps:
         raise UsageError(f"There is no step {step}: the job has steps 1 to {layout.steps:,}.")
     return Plan(windows, train.global_batch_sequences, layout).rows(step)
@@ -116,7 +116,7 @@ def count_steps(dataset: Dataset, train: TrainSettings) -> StepCount:
         return StepCount(train.max_steps, True)
     windows = Windows(dataset, train.seed, train.packing)
     if _seconds(windows, windows.per_epoch) * train.epochs <= _QUICK_SECONDS:
-        return StepCount(lay_out(windows, train).steps, True)
+        return StepCount(build_step_index(windows, train).steps, True)
     sequences = len(dataset)
     if train.packing:
         window = windows.window(0, 0)

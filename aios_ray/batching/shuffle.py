@@ -4,7 +4,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from aios_ray.cache.selection import scrambled
+from aios_ray.cache.mixing.selection import scrambled
 
 
 def mixed(*numbers: int) -> int:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from aios_ray.batching.packing import bounds_of, pack
 from aios_ray.batching.shuffle import interleaving, mixed, permutation
-from aios_ray.cache.dataset import Dataset
-from aios_ray.cache.rows import Segment
+from aios_ray.cache.read.dataset import Dataset
+from aios_ray.cache.read.rows import Segment
 from aios_ray.storage import open_storage
 
 PLAN_VERSION = 1

@@ -11,7 +11,7 @@ from aios_ray.cli import common
 from aios_ray.errors import AiosError, UsageError
 
 if TYPE_CHECKING:
-    from aios_ray.cache.collect import Removal
+    from aios_ray.cache.maintenance.garbage import Removal
 
 app = typer.Typer(help="Look after the prepared datasets in a storage.", no_args_is_help=True)
 
@@ -22,7 +22,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 @app.command()
 def ls(storage: common.StorageOption = None, as_json: common.AsJson = False) -> None:
     """List the datasets, most recently used first."""
-    from aios_ray.pipeline.upkeep import list_datasets
+    from aios_ray.pipeline.maintenance import list_datasets
 
     place = common.named_storage(storage)
     datasets = list_datasets(place)
@@ -38,7 +38,7 @@ def show(
     as_json: common.AsJson = False,
 ) -> None:
     """Show one dataset: its sources, settings and warnings."""
-    from aios_ray.pipeline.upkeep import show_dataset
+    from aios_ray.pipeline.maintenance import show_dataset
 
     dataset = show_dataset(common.named_storage(storage), key)
     common.show(dataset, _shown(dataset), as_json)
@@ -54,7 +54,7 @@ def verify(
     as_json: common.AsJson = False,
 ) -> None:
     """Check every stored byte. Exits 1 on damage."""
-    from aios_ray.pipeline.upkeep import verify_datasets
+    from aios_ray.pipeline.maintenance import verify_datasets
     from aios_ray.storage import Directory
 
     common.divert_chatter()
@@ -85,7 +85,7 @@ def rm(
     as_json: common.AsJson = False,
 ) -> None:
     """Remove datasets, and the shards that only they use."""
-    from aios_ray.pipeline.upkeep import remove_datasets
+    from aios_ray.pipeline.maintenance import remove_datasets
 
     _show_removal(remove_datasets(common.named_storage(storage), keys), as_json)
 
@@ -107,7 +107,7 @@ def gc(
     as_json: common.AsJson = False,
 ) -> None:
     """Remove the files that no dataset, running build or unfinished run needs."""
-    from aios_ray.pipeline.upkeep import collect_garbage
+    from aios_ray.pipeline.maintenance import collect_garbage
 
     limits = (
         None if older_than is None else _seconds(older_than),

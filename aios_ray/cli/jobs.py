@@ -10,7 +10,7 @@ from aios_ray.cli import common
 from aios_ray.errors import UsageError
 
 if TYPE_CHECKING:
-    from aios_ray.cluster.submission import Jobs, Status
+    from aios_ray.submit.jobs import Jobs, Status
 
 app = typer.Typer(help="List, follow and cancel submitted jobs.", no_args_is_help=True)
 
@@ -47,12 +47,12 @@ def status(
     as_json: common.AsJson = False,
 ) -> None:
     """Show a job's state, what it waits for, and why it failed."""
-    from aios_ray.pipeline.follow import readable
+    from aios_ray.submit.follow import readable
 
     jobs = _jobs(namespace, context, address)
     job = _named(jobs, name)
     facts = asdict(job) | {"message": "\n".join(readable(job.message.splitlines()))}
-    waiting = [] if job.ended else jobs.obstacles(job.name)
+    waiting = [] if job.ended else jobs.pending_reasons(job.name)
     lines = [
         f"{key}: {value}" for key, value in [*facts.items(), *(("waiting", why) for why in waiting)] if value
     ]
@@ -76,7 +76,7 @@ def logs(
     address: Address = None,
 ) -> None:
     """Print a job's log, even after the job or its cluster is gone."""
-    from aios_ray.pipeline import follow as following
+    from aios_ray.submit import follow as following
 
     def show(line: str) -> None:
         print(console.printable(line), flush=True)
@@ -118,17 +118,17 @@ def _jobs(namespace: str | None, context: str | None, address: str | None) -> "J
     if address and (namespace or context):
         raise UsageError("--address bypasses Kubernetes, so it takes no --namespace or --context. Keep one.")
     if address:
-        from aios_ray.cluster.ray_jobs import RayJobs
+        from aios_ray.submit.ray_jobs import RayJobs
 
         return RayJobs(address)
-    from aios_ray.cluster.kubernetes.api import Api
-    from aios_ray.cluster.kubernetes.jobs import KubeRayJobs
+    from aios_ray.submit.kubernetes.api import Api
+    from aios_ray.submit.kubernetes.jobs import KubeRayJobs
 
     return KubeRayJobs(Api(context, namespace))
 
 
 def _named(jobs: "Jobs", name: str) -> "Status":
-    from aios_ray.pipeline.follow import find, missing
+    from aios_ray.submit.follow import find, missing
 
     if found := find(jobs, name):
         return found

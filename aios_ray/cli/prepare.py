@@ -18,12 +18,12 @@ def prepare(
     as_json: common.AsJson = False,
 ) -> None:
     """Tokenize a job's data into the cache. What is there already is reused."""
-    from aios_ray.cluster.session import Session
+    from aios_ray.executors.executor import Executor
     from aios_ray.pipeline.prepare import prepare
 
     job = common.start_job(job_file, overrides, no_auto_preprocess)
-    with Session(job.data.executor) as session:
-        prepared = prepare(job, session)
+    with Executor(job.data.executor) as executor:
+        prepared = prepare(job, executor)
     common.show(prepared.result(), prepared.summary(), as_json)
 
 
@@ -51,12 +51,12 @@ def inspect(
     as_json: common.AsJson = False,
 ) -> None:
     """Show rows with their trained tokens marked. Each names the file and line that it came from."""
-    from aios_ray.cluster.session import Session
+    from aios_ray.executors.executor import Executor
     from aios_ray.pipeline.inspect import ASCII_MARKS, MARKS, inspect, summary
 
     if row is not None and step is not None:
         raise UsageError("--row and --step each choose the rows. Give only one.")
     job = common.start_job(job_file, overrides, no_auto_preprocess)
-    with Session(job.data.executor) as session:
-        result = inspect(job, session, row, step)
+    with Executor(job.data.executor) as executor:
+        result = inspect(job, executor, row, step)
     common.show(result, summary(result, MARKS if common.can_show(MARKS) else ASCII_MARKS), as_json)

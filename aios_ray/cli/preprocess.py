@@ -45,11 +45,11 @@ def preprocess_dataset(
     as_json: common.AsJson = False,
 ) -> None:
     """Write a directory's samples in blocks. Its data files move to raw/."""
-    from aios_ray.cluster.session import Session
     from aios_ray.errors import UsageError
+    from aios_ray.executors.executor import Executor
     from aios_ray.job.source import Source
     from aios_ray.sources.blocks.making import summary
-    from aios_ray.sources.preprocess import Request, export, preprocess
+    from aios_ray.sources.preprocess import PreprocessOptions, export, preprocess
 
     if "" in (path, output):
         raise UsageError("PATH or --output is empty. Name a directory; the current one is `.`.")
@@ -61,13 +61,13 @@ def preprocess_dataset(
             as_json,
         )
         return
-    request = Request(block_size, ascii_only, overwrite)
+    request = PreprocessOptions(block_size, ascii_only, overwrite)
     common.divert_chatter()
-    with Session() as session:
+    with Executor() as executor:
         if output:
-            info, made = export(path, output, request, session.run_tasks)
+            info, made = export(path, output, request, executor.run_tasks)
         else:
-            info, made = preprocess(path, request, session.run_tasks)
+            info, made = preprocess(path, request, executor.run_tasks)
     location = output or path
     result = {"status": "built" if made else "current", "uri": location}
     ending = "" if made else " It was already preprocessed; --overwrite makes the blocks anew."

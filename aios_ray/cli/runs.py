@@ -19,7 +19,7 @@ Name = Annotated[str, typer.Argument(help="The run's name.", show_default=False)
 @app.command("ls")
 def list_runs(storage: common.StorageOption = None, as_json: common.AsJson = False) -> None:
     """List the runs in a storage."""
-    from aios_ray.runs.upkeep import all_runs, overview
+    from aios_ray.runs.maintenance import all_runs, overview
 
     opened = common.named_storage(storage)
     runs = [overview(run) for run in all_runs(opened)]
@@ -32,7 +32,7 @@ def list_runs(storage: common.StorageOption = None, as_json: common.AsJson = Fal
 @app.command()
 def show(name: Name, storage: common.StorageOption = None, as_json: common.AsJson = False) -> None:
     """Show a run's state, pinned settings, checkpoints and restarts."""
-    from aios_ray.runs.upkeep import details
+    from aios_ray.runs.maintenance import details
 
     facts = details(_run(name, storage))
     plain = {**facts, **facts["settings"], **facts["versions"], "bytes": console.size(facts["bytes"])}
@@ -78,7 +78,7 @@ def export(
 @app.command("rm")
 def remove(name: Name, storage: common.StorageOption = None, as_json: common.AsJson = False) -> None:
     """Remove a run with its checkpoints and its model. One that is being trained is refused."""
-    from aios_ray.runs.upkeep import clear
+    from aios_ray.runs.maintenance import clear
 
     run = _run(name, storage)
     with run.writing():
@@ -87,7 +87,7 @@ def remove(name: Name, storage: common.StorageOption = None, as_json: common.AsJ
 
 
 def _run(name: str, storage: str | None) -> "Run":
-    from aios_ray.runs.upkeep import named_run
+    from aios_ray.runs.maintenance import named_run
 
     return named_run(common.named_storage(storage), name)
 

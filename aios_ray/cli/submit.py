@@ -29,8 +29,8 @@ def submit(
 ) -> None:
     """Run `aios train` on a cluster. The job's local files are uploaded first."""
     from aios_ray.job import load_job
-    from aios_ray.pipeline.follow import follow
-    from aios_ray.pipeline.submit import as_yaml, to_kubernetes, to_ray
+    from aios_ray.submit.follow import follow
+    from aios_ray.submit.submission import as_yaml, to_kubernetes, to_ray
 
     job = load_job(job_file, overrides or [])
     if address:
@@ -45,38 +45,38 @@ def submit(
         return
 
     submission.start()
-    order, options = submission.orders[-1], submission.jobs.options
-    model = order.storage and f"{order.storage}/runs/{order.run}/model"
-    result = {"name": order.name, "run": order.run, "storage": order.storage, "model": model}
-    submitted = f"Submitted the job {order.name} {submission.jobs.where}."
+    payload, options = submission.payloads[-1], submission.jobs.options
+    model = payload.storage and f"{payload.storage}/runs/{payload.run}/model"
+    result = {"name": payload.name, "run": payload.run, "storage": payload.storage, "model": model}
+    submitted = f"Submitted the job {payload.name} {submission.jobs.where}."
     if wait:
         console.note(submitted)
-        follow(submission.jobs, order.name, console.note)
-        summary = f"The job {order.name} succeeded." + (f" The model is in {model}." if model else "")
+        follow(submission.jobs, payload.name, console.note)
+        summary = f"The job {payload.name} succeeded." + (f" The model is in {model}." if model else "")
     else:
-        summary = f"{submitted} To follow it:\n  aios jobs logs {order.name} --follow {options}"
+        summary = f"{submitted} To follow it:\n  aios jobs logs {payload.name} --follow {options}"
     common.show({**result, "state": "succeeded" if wait else "submitted"}, summary, as_json)
 
 
 @app.command(hidden=True)
-def run_submitted(order: str) -> None:
+def run_submitted(payload: str) -> None:
     """Carry out, on the head, what `aios submit` or the chart has sent."""
-    from aios_ray.cluster.submission import Order
-    from aios_ray.pipeline.submitted import carry_out
+    from aios_ray.submit.jobs import JobPayload
+    from aios_ray.submit.on_head import carry_out
 
-    raise typer.Exit(carry_out(Order.decoded(order)))
+    raise typer.Exit(carry_out(JobPayload.decoded(payload)))
 
 
 @app.command(hidden=True)
 def check_cluster(version: str) -> None:
     """Check, on the head, the image's version, a worker and the storage."""
-    from aios_ray.cluster import check
-    from aios_ray.pipeline.submitted import check_version
+    from aios_ray.submit import cluster_check
+    from aios_ray.submit.on_head import check_version
 
     check_version(version)
     common.divert_chatter()
     storage = folders.default_storage()
-    worker = check.check_cluster(storage)
+    worker = cluster_check.check_cluster(storage)
     common.show(
         {}, f"Ray ran a task on {worker}, and both that and the head read and write {storage}.", False
     )

@@ -26,7 +26,7 @@ from aios_ray.dataset_transformation._row_transforms import (
     sft_tulu_tokenize_without_truncation_v1,
 )
 from aios_ray.dataset_transformation._visualize import visualize_token, visualize_token_role
-from aios_ray.tokenization.registry import CHAT_TEMPLATES
+from aios_ray.tokenization.templates.registry import CHAT_TEMPLATES
 
 __all__ = [
     "ATTENTION_MASK_KEY",

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from aios_ray import console, folders
-from aios_ray.cache import keys
+from aios_ray.cache.format import keys
 from aios_ray.dataset_transformation._call import Call
 from aios_ray.dataset_transformation._columns import DATASET_ORIGIN_KEY
 from aios_ray.dataset_transformation._config import TokenizerConfig, job_settings

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from aios_ray import console
-from aios_ray.cache import keys
-from aios_ray.cache.request import Request, request_of
-from aios_ray.cluster.session import Session
+from aios_ray.cache.build.request import DatasetRequest, request_of
+from aios_ray.cache.format import keys
 from aios_ray.dataset_transformation._errors import WrongCall
 from aios_ray.dataset_transformation._mixer import Entry
 from aios_ray.dataset_transformation._store import TABLE_FORMAT, Description, StoredTable
 from aios_ray.dataset_transformation._table import Table
 from aios_ray.dataset_transformation._transforms import Transforms
 from aios_ray.errors import AiosError
+from aios_ray.executors.executor import Executor
 from aios_ray.job import DataSettings, Job, ModelSettings, TokenizerSettings
 from aios_ray.pipeline.prepare import prepare
 from aios_ray.sources.reader import first_columns
@@ -41,7 +41,7 @@ class Call:
             max_seq_length=min(max(self.transforms.max_seq_length or _LONGEST_ROW, 2), _LONGEST_ROW),
             train_on=self.transforms.train_on,
             max_bad_fraction=1,
-            executor="direct" if is_private and not Session().embedded else "auto",
+            executor="direct" if is_private and not Executor().embedded else "auto",
         )
         model = ModelSettings(name_or_path=tokenizer.name_or_path or "", trust_remote_code=trusted)
         return Job(storage=storage.uri, model=model, tokenizer=tokenizer, data=data)
@@ -58,10 +58,10 @@ class Call:
         console.note(f"The dataset is in {request.storage.uri}, with dataset_config_hash {config_hash}.")
         return table, description
 
-    def _write(self, job: Job, request: Request, path: Path) -> Description:
+    def _write(self, job: Job, request: DatasetRequest, path: Path) -> Description:
         self._check_columns(request)
-        with Session(job.data.executor) as session:
-            dataset = prepare(job, session).dataset
+        with Executor(job.data.executor) as executor:
+            dataset = prepare(job, executor).dataset
         if dataset.key != request.key:
             raise AiosError("The data changed while it was being read. Call again once it is complete.")
         for source in dataset.statistics()["sources"]:
@@ -75,7 +75,7 @@ class Call:
             "dataset_key": dataset.key,
         }
 
-    def _check_columns(self, request: Request) -> None:
+    def _check_columns(self, request: DatasetRequest) -> None:
         key = self.transforms.messages_key
         for source in request.sources:
             columns = first_columns(source.pieces[0])

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from aios_ray.cache.rows import NOT_TRAINED
+from aios_ray.cache.read.rows import NOT_TRAINED
 
 INPUT_IDS_KEY = "input_ids"
 INPUT_IDS_PROMPT_KEY = "input_ids_prompt"

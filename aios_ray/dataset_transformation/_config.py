@@ -12,7 +12,7 @@ from typing import Any
 from aios_ray.dataset_transformation._columns import DEFAULT_SFT_MESSAGES_KEY
 from aios_ray.dataset_transformation._errors import WrongCall, as_value_errors
 from aios_ray.job import TokenizerSettings
-from aios_ray.tokenization.spec import find_tokenizer
+from aios_ray.tokenization.tokenizer.spec import find_tokenizer
 
 _AS_IT_IS = "get_tokenizer_simple_v1"
 _PADDED_IF_MISSING = "get_tokenizer_tulu_v1"
@@ -48,7 +48,7 @@ class TokenizerConfig:
         """A transformers tokenizer, with the template that the rows are made with."""
         from transformers import AutoTokenizer
 
-        from aios_ray.tokenization.resolve import resolve
+        from aios_ray.tokenization.tokenizer.resolve import resolve
 
         with as_value_errors(), tempfile.TemporaryDirectory() as folder:
             settings = _settings(self)

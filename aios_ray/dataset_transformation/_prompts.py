@@ -7,9 +7,9 @@ import numpy as np
 
 from aios_ray.errors import AiosError
 from aios_ray.sources.samples import Conversation
-from aios_ray.tokenization.bundle import Bundle
-from aios_ray.tokenization.encoders import Ids, ReferenceEncoder
-from aios_ray.tokenization.templates import Refusal
+from aios_ray.tokenization.encoders.reference import Ids, ReferenceEncoder
+from aios_ray.tokenization.templates.template import Refusal
+from aios_ray.tokenization.tokenizer.bundle import Bundle
 
 
 class Prompter:

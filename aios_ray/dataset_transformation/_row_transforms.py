@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from aios_ray.cache.selection import trained_mask
+from aios_ray.cache.mixing.selection import trained_mask
 from aios_ray.dataset_transformation._columns import (
     DEFAULT_SFT_MESSAGES_KEY,
     INPUT_IDS_KEY,
@@ -19,10 +19,10 @@ from aios_ray.dataset_transformation._prompts import Prompter
 from aios_ray.dataset_transformation._transforms import Row, Transforms, is_within, values_of
 from aios_ray.sources.samples import Conversation
 from aios_ray.sources.shapes import Shapes
-from aios_ray.tokenization.bundle import Bundle
 from aios_ray.tokenization.engine import Engine
-from aios_ray.tokenization.resolve import bundle_in_memory
 from aios_ray.tokenization.tokenized import NO_ASSISTANT_TURN, NOTHING_TO_TRAIN
+from aios_ray.tokenization.tokenizer.bundle import Bundle
+from aios_ray.tokenization.tokenizer.resolve import bundle_in_memory
 
 
 def sft_tulu_tokenize_and_truncate_v1(row: Record, tokenizer: Any, max_seq_length: int | None) -> Record:

@@ -12,8 +12,9 @@ import xxhash
 from filelock import FileLock
 
 from aios_ray import folders
-from aios_ray.cache import claims, keys, seal
-from aios_ray.cache.manifest import STATISTICS
+from aios_ray.cache.build import leases
+from aios_ray.cache.format import checksums, keys
+from aios_ray.cache.format.manifest import STATISTICS
 from aios_ray.errors import AiosError
 from aios_ray.storage import Directory, Missing, Storage
 
@@ -35,22 +36,22 @@ class StoredTable:
         data = self._storage.find(self._description) or b""
         try:
             description: Description = json.loads(data)
-            seal.refuse_newer(self._storage.url(self._description), description["format"], TABLE_FORMAT)
+            checksums.refuse_newer(self._storage.url(self._description), description["format"], TABLE_FORMAT)
         except (ValueError, KeyError, TypeError):
             return None
-        return description if seal.is_intact(data) and self._fetch(description) else None
+        return description if checksums.is_intact(data) and self._fetch(description) else None
 
     def make_once(self, write: Callable[[Path], Description]) -> Description:
         """Of all the processes that ask at once, one calls `write` and the others wait for it."""
-        with claims.holding(self._storage, self._hash, {"doing": "preparing the dataset"}):
+        with leases.holding(self._storage, self._hash, {"doing": "preparing the dataset"}):
             if description := self.find():
                 return description
             with tempfile.TemporaryDirectory(dir=folders.scratch("open_instruct")) as folder:
                 path = Path(folder, "rows.arrow")
                 description = {"format": TABLE_FORMAT, **write(path), "checksum": _checksum(path)}
                 self._storage.put(self._rows, path)
-            text = json.dumps(description | {"seal": seal.BLANK}, indent=2) + "\n"
-            self._storage.put(self._description, seal.sealed(text.encode()))
+            text = json.dumps(description | {"seal": checksums.PLACEHOLDER}, indent=2) + "\n"
+            self._storage.put(self._description, checksums.fill_in(text.encode()))
             if description := self.find():
                 return description
         raise AiosError(f"{self._storage.url(self._rows)} does not read back as written. Check the storage.")

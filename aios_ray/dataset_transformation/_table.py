@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aios_ray.cache.bundles import ensure_bundle
-from aios_ray.cache.dataset import Dataset
-from aios_ray.cache.request import Request
-from aios_ray.cache.selection import trained_mask
+from aios_ray.cache.build.request import DatasetRequest
+from aios_ray.cache.format.bundles import ensure_bundle
+from aios_ray.cache.mixing.selection import trained_mask
+from aios_ray.cache.read.dataset import Dataset
 from aios_ray.dataset_transformation import _columns
 from aios_ray.dataset_transformation._columns import DATASET_ORIGIN_KEY, INDEX_KEY, TOKEN_TYPES, Record
 from aios_ray.dataset_transformation._errors import WrongCall
@@ -31,7 +31,7 @@ Numbers = NDArray[np.int64]
 
 @dataclass
 class Table:
-    request: Request
+    request: DatasetRequest
     dataset: Dataset
     transforms: Transforms
     target_columns: Sequence[str] | None

@@ -1,10 +1,10 @@
 """Turning any kept checkpoint into a model folder."""
 
-from aios_ray.cache.dataset import Dataset
+from aios_ray.cache.read.dataset import Dataset
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.runs.checkpoints import kept_steps, read_file, read_marker
-from aios_ray.runs.pin import read_pin
 from aios_ray.runs.run import DamagedRecord, Run
+from aios_ray.runs.run_spec import read_run_spec
 from aios_ray.storage import open_storage
 
 
@@ -23,18 +23,18 @@ def export_run(
     target = open_storage(output or run.url(f"exports/{step}"))
     if output and next(target.entries(), None):
         raise UsageError(f"{target.uri} is not empty. Give --output a new folder.")
-    pin = read_pin(run)
+    pin = read_run_spec(run)
     assert pin
     dataset = Dataset.open(run.storage, pin.dataset_key)
 
-    from aios_ray.training.export import export_checkpoint
-    from aios_ray.training.subject import Subject
+    from aios_ray.training.model.export import export_checkpoint
+    from aios_ray.training.model.loaded_model import LoadedModel
 
     try:
         if next(target.entries(), None):  # The earlier export may be the last sound copy of these weights.
             _verify(run, step)
             target.delete_folder("")
-        export_checkpoint(Subject.open(run, pin, dataset, trust_remote_code), step, dtype, target)
+        export_checkpoint(LoadedModel.open(run, pin, dataset, trust_remote_code), step, dtype, target)
     except DamagedRecord as damage:
         others = ", ".join(str(other) for other in kept if other != step)
         way = f"Put back a copy, or choose another --step: {others}." if others else "Put back a copy."

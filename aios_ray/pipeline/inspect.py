@@ -6,9 +6,9 @@ from typing import Any
 
 from aios_ray import console
 from aios_ray.batching.plan import rows_of_step
-from aios_ray.cache.marked import marked_row
-from aios_ray.cluster.session import Session
+from aios_ray.cache.read.decoding import marked_row
 from aios_ray.errors import UsageError
+from aios_ray.executors.executor import Executor
 from aios_ray.job import Job
 from aios_ray.pipeline.prepare import prepare
 
@@ -19,9 +19,9 @@ MARKS = "«»¦↵"
 ASCII_MARKS = "{}^$"
 
 
-def inspect(job: Job, session: Session, row: int | None = None, step: int | None = None) -> dict[str, Any]:
+def inspect(job: Job, executor: Executor, row: int | None = None, step: int | None = None) -> dict[str, Any]:
     """One row, the rows of one step, or else the first few of each source. Prepares the data if need be."""
-    prepared = prepare(job, session)
+    prepared = prepare(job, executor)
     dataset, parts = prepared.dataset, prepared.request.parts if prepared.request else None
     wanted: list[dict[str, int]]
     if step is not None:

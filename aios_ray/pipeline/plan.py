@@ -5,15 +5,16 @@ from typing import Any
 
 from aios_ray import console
 from aios_ray.batching.plan import count_steps
-from aios_ray.cache.dataset import Dataset
-from aios_ray.cache.explain import explain_miss
-from aios_ray.cache.health import find_damage
-from aios_ray.cache.keys import first_of
-from aios_ray.cache.manifest import require_manifest
-from aios_ray.cache.request import Request, request_of
+from aios_ray.cache.build.explain import explain_miss
+from aios_ray.cache.build.request import DatasetRequest, request_of
+from aios_ray.cache.format.keys import first_of
+from aios_ray.cache.format.manifest import require_manifest
+from aios_ray.cache.maintenance.health import find_damage
+from aios_ray.cache.read.dataset import Dataset
 from aios_ray.job import Job
 from aios_ray.pipeline.prepare import checked_statistics
-from aios_ray.runs import base_model, fit, tuning
+from aios_ray.runs import base_model
+from aios_ray.runs.memory import fit, tuning
 from aios_ray.storage import open_storage
 
 _COUNTS = ("rows", "tokens", "trained_tokens")
@@ -47,7 +48,7 @@ def plan(job: Job) -> dict[str, Any]:
     return result
 
 
-def _awaits_blocks(request: Request) -> bool:
+def _awaits_blocks(request: DatasetRequest) -> bool:
     return any(part.file.awaits_blocks for part in request.parts.values())
 
 
@@ -71,9 +72,9 @@ def _hit(job: Job, dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def _miss(job: Job, request: Request) -> dict[str, Any]:
+def _miss(job: Job, request: DatasetRequest) -> dict[str, Any]:
     # It loads the tokenizing engines, which a hit does not need.
-    from aios_ray.cache.forecast import forecast
+    from aios_ray.cache.build.forecast import forecast
 
     request.warn_of_absent_columns()
     expected = vars(forecast(request, job.data.max_bad_fraction))

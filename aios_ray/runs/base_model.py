@@ -22,7 +22,7 @@ PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
-class Origin(msgspec.Struct, frozen=True):
+class ModelOrigin(msgspec.Struct, frozen=True):
     name: str
     revision: str
     commit: str | None
@@ -38,7 +38,7 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """The sizes that decide memory. They are read from config.json, so they are estimates."""
 
     parameters: int
@@ -55,7 +55,7 @@ class Shape:
     rotary: bool
 
 
-def resolve(model: ModelSettings, pinned: Origin | None = None) -> Origin:
+def resolve(model: ModelSettings, pinned: ModelOrigin | None = None) -> ModelOrigin:
     """What the settings stand for now. A branch that has moved since `pinned` keeps its pinned commit."""
     name = model.name_or_path
     if pinned and pinned.commit and (pinned.name, pinned.revision) == (name, model.revision):
@@ -65,16 +65,16 @@ def resolve(model: ModelSettings, pinned: Origin | None = None) -> Origin:
         raise AiosError(
             f"{name} has no config.json, so it is not a whole Hugging Face model. Correct model.name_or_path."
         )
-    return Origin(name, model.revision, commit, None if commit else _fingerprint(name))
+    return ModelOrigin(name, model.revision, commit, None if commit else _fingerprint(name))
 
 
-def check_unchanged(pinned: Origin) -> None:
+def check_unchanged(pinned: ModelOrigin) -> None:
     """That the folder or URI holds, as seen from this machine, the model that the run started from."""
     if pinned.fingerprint and _fingerprint(pinned.name) != pinned.fingerprint:
         raise AiosError(f"{pinned.name} is no longer the model that the run started from. Put that one back.")
 
 
-def shape_of(origin: Origin) -> Shape:
+def shape_of(origin: ModelOrigin) -> ModelShape:
     folder = origin.fetch(DESCRIPTIONS)
     whole = _json(folder / "config.json")
     config = {**whole, **(whole.get("text_config") or {})}
@@ -101,7 +101,7 @@ def shape_of(origin: Origin) -> Shape:
         totals = _json(index).get("metadata") or {}
         each = 4 if "float32" in (whole.get("dtype"), whole.get("torch_dtype")) else 2
         parameters = totals.get("total_parameters") or totals.get("total_size", 0) // each or parameters
-    return Shape(
+    return ModelShape(
         int(parameters),
         layers,
         hidden,

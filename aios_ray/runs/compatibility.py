@@ -5,12 +5,12 @@ from pathlib import Path
 
 from aios_ray import console
 from aios_ray.errors import UsageError
-from aios_ray.runs.base_model import Origin, Shape
+from aios_ray.runs.base_model import ModelOrigin, ModelShape
 
 _SAME_TOKENS = 0.9
 
 
-def check_length(model: Origin, shape: Shape, longest_row: int) -> None:
+def check_length(model: ModelOrigin, shape: ModelShape, longest_row: int) -> None:
     if shape.positions and longest_row > shape.positions:
         problem = f"a row has {longest_row:,} tokens, but {model.name} was made for {shape.positions:,}"
         if not shape.rotary:
@@ -18,7 +18,7 @@ def check_length(model: Origin, shape: Shape, longest_row: int) -> None:
         console.warn(f"{problem}. Unless you mean to extend it, set data.max_seq_length={shape.positions}.")
 
 
-def check_tokenizer(model: Origin, dataset_tokenizer: Path) -> None:
+def check_tokenizer(model: ModelOrigin, dataset_tokenizer: Path) -> None:
     """Ids from another tokenizer would train without any error, and teach nonsense."""
     own, theirs = _vocabulary(model.fetch(["tokenizer.json"])), _vocabulary(dataset_tokenizer)
     if own and theirs and len(own & theirs) < _SAME_TOKENS * min(len(own), len(theirs)):

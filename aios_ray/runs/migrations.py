@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from aios_ray.cache import seal
+from aios_ray.cache.format import checksums
 from aios_ray.storage import Storage
 
 FORMAT = 2
@@ -50,7 +50,7 @@ def migrated(storage: Storage, key: str, content: bytes) -> Fields:
     """Return the fields of the record that is stored under `key`, as today's format has them."""
     fields = msgspec.json.decode(content, type=Fields)
     version, name = msgspec.convert(fields, _Versioned).format, key.rpartition("/")[2]
-    seal.refuse_newer(storage.url(key), version, FORMAT)
+    checksums.refuse_newer(storage.url(key), version, FORMAT)
     if version < 1:
         raise ValueError(f"there is no format {version}")
     try:
@@ -66,7 +66,7 @@ def migrated(storage: Storage, key: str, content: bytes) -> Fields:
 
 def _marker_is_intact(version: int, content: bytes, fields: Fields) -> bool:
     if version > 1:
-        return seal.is_intact(content)
+        return checksums.is_intact(content)
     # Format 1 hashed its other fields as compact JSON, in their stored order, with a `seal` of 0.
     hashed = {name: value for name, value in fields.items() if name != "format"} | {"seal": 0}
     return bool(xxhash.xxh3_64_intdigest(msgspec.json.encode(hashed)) >> 11 == fields["seal"])
@@ -112,7 +112,7 @@ def _precision_of_newest_marker(storage: Storage, run_folder: str) -> str | None
     for step in sorted(steps, key=int, reverse=True):
         key = f"{run_folder}/checkpoints/{step}/checkpoint.json"
         # Whoever loads that checkpoint reports its fault. The pin can be read without it.
-        with suppress(*UNREADABLE, seal.NewerFormat):
+        with suppress(*UNREADABLE, checksums.NewerFormat):
             return str(migrated(storage, key, storage.find(key) or b"")["precision"])
     return None
 

@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 import msgspec
 
 from aios_ray import console
-from aios_ray.cache import seal
+from aios_ray.cache.format import checksums
 from aios_ray.errors import AiosError
 from aios_ray.runs.migrations import FORMAT, UNREADABLE, migrated
 from aios_ray.storage import Storage
 from aios_ray.storage.lease import Holder, Lease
 
-PIN = "run.json"
+RUN_SPEC = "run.json"
 PRECISION = "precision.json"
 LAST_CHECKPOINT = "last_checkpoint.json"
 MEMORY_LIMIT = "memory_limit.json"
 COMPILE_FAILURE = "compile_failure.json"
-LAYOUT = "layout.json"
+STEP_INDEX = "layout.json"
 HISTORY = "history.json"
 PROGRESS = "progress.json"
 STOP = "stop"
@@ -98,7 +98,7 @@ def encoded(record: msgspec.Struct, checksummed: bool = False) -> bytes:
     """Return a record's stored form. A checksum covers these very bytes, so no later code can outdate it."""
     fields: dict[str, Any] = {"format": FORMAT, **msgspec.to_builtins(record)}
     if checksummed:
-        return seal.sealed(msgspec.json.encode(fields | {"checksum": seal.BLANK}) + b"\n")
+        return checksums.fill_in(msgspec.json.encode(fields | {"checksum": checksums.PLACEHOLDER}) + b"\n")
     return msgspec.json.encode(fields) + b"\n"
 
 

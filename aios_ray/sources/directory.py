@@ -10,8 +10,8 @@ from aios_ray.job.source import Source
 from aios_ray.sources import names, selection
 from aios_ray.sources.blocks import journal, making
 from aios_ray.sources.blocks.info import INFO, JOURNAL, Info
-from aios_ray.sources.blocks.survey import Survey, block_keys, is_hub_cache, is_writable
-from aios_ray.sources.blocks.writer import Layout
+from aios_ray.sources.blocks.scan import DirectoryScan, block_keys, is_hub_cache, is_writable
+from aios_ray.sources.blocks.writer import BlockOptions
 from aios_ray.sources.files import File
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import Directory
@@ -24,8 +24,8 @@ def directory_files(
     root = _snapshot(Path(source.path))
     may_write = not dry_run and is_writable(root)
 
-    def look() -> tuple[Survey, list[File] | None]:
-        survey = Survey(LocalTree(root, storage))
+    def look() -> tuple[DirectoryScan, list[File] | None]:
+        survey = DirectoryScan(LocalTree(root, storage))
         return survey, _as_it_is(survey, source, auto_preprocess, dry_run)
 
     if not may_write:
@@ -49,17 +49,19 @@ def directory_files(
 
 def raw_files(source: Source, storage: str) -> list[File]:
     """What blocks would be made of: the data files, or the blocks where those are all that is left."""
-    survey = Survey(LocalTree(_snapshot(Path(source.path)), storage))
+    survey = DirectoryScan(LocalTree(_snapshot(Path(source.path)), storage))
     keys = _chosen(survey, source)
     _remark(survey, keys, source)
     return survey.tree.files(block_keys(survey.info) if survey.info and not survey.has_raw else keys)
 
 
-def kept_layout(info: Info | None) -> Layout:
-    return Layout(info.samples_per_block, info.ascii_only) if info else Layout()
+def kept_layout(info: Info | None) -> BlockOptions:
+    return BlockOptions(info.samples_per_block, info.ascii_only) if info else BlockOptions()
 
 
-def _as_it_is(survey: Survey, source: Source, auto_preprocess: bool, dry_run: bool) -> list[File] | None:
+def _as_it_is(
+    survey: DirectoryScan, source: Source, auto_preprocess: bool, dry_run: bool
+) -> list[File] | None:
     """The files to read, or None if blocks must be made first."""
     tree, info, everything = survey.tree, survey.info, list(survey.homes)
     if (tree.root / JOURNAL).exists() and all(names.blocks_folder(key) == "" for key in everything):
@@ -91,7 +93,7 @@ def _as_it_is(survey: Survey, source: Source, auto_preprocess: bool, dry_run: bo
     return tree.files(keys, source.format)
 
 
-def _chosen(survey: Survey, source: Source) -> list[str]:
+def _chosen(survey: DirectoryScan, source: Source) -> list[str]:
     tree, keys = survey.tree, list(survey.homes)
     if survey.info and not keys and source.split in (None, "train") and not source.subset:
         return keys
@@ -102,7 +104,7 @@ def _chosen(survey: Survey, source: Source) -> list[str]:
     return selection.select(tree, keys, source, is_hugging_face)
 
 
-def _remark(survey: Survey, keys: list[str], source: Source) -> None:
+def _remark(survey: DirectoryScan, keys: list[str], source: Source) -> None:
     selection.remark(survey.tree, survey.tree.keys, keys, source)
 
 

@@ -9,7 +9,7 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.job.source import Source
 from aios_ray.sources import names, selection
 from aios_ray.sources.blocks.info import JOURNAL, read_info
-from aios_ray.sources.blocks.survey import RAW, block_keys, damaged_block
+from aios_ray.sources.blocks.scan import RAW, block_keys, damaged_block
 from aios_ray.sources.directory import directory_files
 from aios_ray.sources.files import File
 from aios_ray.sources.pieces import Piece, cut

@@ -10,8 +10,8 @@ from aios_ray.job.source import Source
 from aios_ray.sources import names, selection
 from aios_ray.sources.blocks import journal, making
 from aios_ray.sources.blocks.info import INFO, JOURNAL, SAMPLES_PER_BLOCK, Info, is_foreign, read_info
-from aios_ray.sources.blocks.survey import RAW, Survey, changes, damaged_block
-from aios_ray.sources.blocks.writer import Input, Layout
+from aios_ray.sources.blocks.scan import RAW, DirectoryScan, changes, damaged_block
+from aios_ray.sources.blocks.writer import BlockOptions, Input
 from aios_ray.sources.directory import kept_layout, raw_files
 from aios_ray.sources.listing import files_in_place
 from aios_ray.sources.trees.base import Tree
@@ -22,15 +22,15 @@ from aios_ray.tasks import RunTasks, run_directly
 
 
 @dataclass(frozen=True)
-class Request:
+class PreprocessOptions:
     block_size: int | None = None
     ascii_only: bool = False
     overwrite: bool = False
 
-    def layout(self, info: Info | None, location: str) -> Layout:
+    def layout(self, info: Info | None, location: str) -> BlockOptions:
         """Blocks that are only refreshed keep their layout."""
         if self.overwrite or not info:
-            return Layout(self.block_size or SAMPLES_PER_BLOCK, self.ascii_only)
+            return BlockOptions(self.block_size or SAMPLES_PER_BLOCK, self.ascii_only)
         if self.block_size not in (None, info.samples_per_block) or (self.ascii_only and not info.ascii_only):
             raise UsageError(
                 f"{location} is already preprocessed, with --block-size {info.samples_per_block}"
@@ -39,7 +39,9 @@ class Request:
         return kept_layout(info)
 
 
-def preprocess(path: str, request: Request, run_tasks: RunTasks = run_directly) -> tuple[Info, bool]:
+def preprocess(
+    path: str, request: PreprocessOptions, run_tasks: RunTasks = run_directly
+) -> tuple[Info, bool]:
     """Give the directory `path` its blocks. Returns their description, and whether they were made now."""
     root, storage = Path(path), folders.default_storage()
     if is_uri(path) or not root.is_dir():
@@ -49,9 +51,9 @@ def preprocess(path: str, request: Request, run_tasks: RunTasks = run_directly) 
             f"{path} is not a local directory. A job reads it in place; for blocks, add --output."
         )
 
-    def look() -> tuple[Survey, str | None]:
+    def look() -> tuple[DirectoryScan, str | None]:
         """Also gives the reason to make blocks, if there is one."""
-        survey = Survey(LocalTree(root, storage))
+        survey = DirectoryScan(LocalTree(root, storage))
         request.layout(survey.info, path)
         reason = "--overwrite was given" if request.overwrite else survey.outdated()
         if reason and (obstacle := survey.must_stay()):
@@ -75,7 +77,9 @@ def preprocess(path: str, request: Request, run_tasks: RunTasks = run_directly) 
         return making.make_in_place(survey, request.layout(survey.info, path), run_tasks, check_turn), True
 
 
-def export(path: str, output: str, request: Request, run_tasks: RunTasks = run_directly) -> tuple[Info, bool]:
+def export(
+    path: str, output: str, request: PreprocessOptions, run_tasks: RunTasks = run_directly
+) -> tuple[Info, bool]:
     """Write the blocks of any source to the directory or URI `output`, and leave the source untouched."""
     source, storage = Source(path=path), open_storage(output)
     inner, outer = (
@@ -96,7 +100,7 @@ def export(path: str, output: str, request: Request, run_tasks: RunTasks = run_d
 
 
 def _export(
-    raw: Input, output: str, request: Request, run_tasks: RunTasks, check_turn: Callable[[], None]
+    raw: Input, output: str, request: PreprocessOptions, run_tasks: RunTasks, check_turn: Callable[[], None]
 ) -> tuple[Info, bool]:
     if not is_uri(output):
         journal.settle(Path(output))

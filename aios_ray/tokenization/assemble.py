@@ -4,10 +4,10 @@ import numpy as np
 import xxhash
 
 from aios_ray.sources.samples import Bad
-from aios_ray.tokenization.bundle import Facts
-from aios_ray.tokenization.encoders import Encoded
-from aios_ray.tokenization.labels import Labelled
+from aios_ray.tokenization.encoders.reference import Encoded
+from aios_ray.tokenization.masking.labels import Labelled
 from aios_ray.tokenization.tokenized import NOTHING_TO_TRAIN, Flag, SampleError, Tokenized
+from aios_ray.tokenization.tokenizer.bundle import Facts
 
 
 def assemble(

@@ -7,13 +7,13 @@ import numpy as np
 
 from aios_ray.job.data import TrainOn
 from aios_ray.sources.samples import Bad, Sample
-from aios_ray.tokenization import probes
 from aios_ray.tokenization.assemble import assemble
-from aios_ray.tokenization.bundle import Bundle
-from aios_ray.tokenization.encoders import Encoded, ReferenceEncoder
-from aios_ray.tokenization.fast_encoder import FastEncoder
-from aios_ray.tokenization.labels import Labelled, Labeller
+from aios_ray.tokenization.encoders.fast import FastEncoder
+from aios_ray.tokenization.encoders.reference import Encoded, ReferenceEncoder
+from aios_ray.tokenization.masking.labels import Labelled, Labeller
+from aios_ray.tokenization.templates import probes
 from aios_ray.tokenization.tokenized import Tokenized
+from aios_ray.tokenization.tokenizer.bundle import Bundle
 
 _CHECK_EVERY = 100
 

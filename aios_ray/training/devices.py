@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from aios_ray.errors import UsageError
-from aios_ray.runs.pin import Precision
+from aios_ray.runs.run_spec import Precision
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

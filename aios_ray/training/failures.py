@@ -11,13 +11,13 @@ import torch.distributed as dist
 from aios_ray.errors import AiosError
 from aios_ray.job import Job
 from aios_ray.pretrained import HubUnavailable
-from aios_ray.runs import fit
-from aios_ray.runs.assignment import Assignment, Interruption, may_pass
-from aios_ray.runs.journal import Progress
+from aios_ray.runs.memory import fit
+from aios_ray.runs.memory.tuning import CompileFailure
+from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.run import COMPILE_FAILURE
-from aios_ray.runs.tuning import CompileFailure
+from aios_ray.runs.worker_spec import Interruption, WorkerSpec, is_transient
 from aios_ray.storage import StorageError
-from aios_ray.training.group import Group
+from aios_ray.training.parallel.context import DistributedContext
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED", re.IGNORECASE
@@ -38,7 +38,7 @@ def explained(job: Job) -> Iterator[None]:
     try:
         yield
     except StorageError as error:
-        if not may_pass(error):
+        if not is_transient(error):
             raise
         raise Interruption(str(error)) from error
     except HubUnavailable as error:
@@ -72,12 +72,14 @@ def explained(job: Job) -> Iterator[None]:
 
 
 @contextmanager
-def stepping_down(assignment: Assignment, group: Group, progress: Progress) -> Iterator[None]:
+def stepping_down(
+    worker_spec: WorkerSpec, group: DistributedContext, progress: WorkerProgress
+) -> Iterator[None]:
     """Around `explained`: turn a failure that a leaner path may avoid into a restart on that path.
 
     The failing worker stores that itself, since under torchrun no driver hears of it.
     """
-    job, run = assignment.job, assignment.run
+    job, run = worker_spec.job, worker_spec.run
     try:
         yield
     except fit.OutOfMemory as error:

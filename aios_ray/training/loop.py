@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing
 from aios_ray.batching.batch import Batch
 from aios_ray.batching.feed import batches
 from aios_ray.batching.plan import Plan
-from aios_ray.runs.journal import Metrics
+from aios_ray.runs.metrics import Metrics
 from aios_ray.training.checkpoint import Saver
 from aios_ray.training.meter import peak_flops_of, peak_memory
 from aios_ray.training.optimizer import learning_rate

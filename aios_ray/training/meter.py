@@ -6,9 +6,9 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from aios_ray.batching.shares import Cost
+from aios_ray.batching.micro_batches import FlopCounter
 from aios_ray.job import TrainSettings
-from aios_ray.runs.tuning import H100_FLOPS
+from aios_ray.runs.memory.tuning import H100_FLOPS
 
 _PEAK_BF16_FLOPS = {
     "H100 PCIe": 756e12,
@@ -53,7 +53,7 @@ def peak_memory(device: torch.device) -> int:
     return peak
 
 
-def cost_of(model: PreTrainedModel) -> Cost:
+def cost_of(model: PreTrainedModel) -> FlopCounter:
     """Return the arithmetic that rows need: no padding, no recomputation, and logits only at labels."""
     config = model.config.get_text_config()
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
@@ -73,4 +73,4 @@ def cost_of(model: PreTrainedModel) -> Cost:
     heads = getattr(config, "num_attention_heads", 0)
     width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     per_pair = 12 * getattr(config, "num_hidden_layers", 0) * width
-    return Cost(per_token, sum(map(flops, head.parameters())), per_pair)
+    return FlopCounter(per_token, sum(map(flops, head.parameters())), per_pair)

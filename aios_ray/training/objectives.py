@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from aios_ray.batching.batch import Batch
-from aios_ray.batching.shares import MicroBatch
+from aios_ray.batching.micro_batches import MicroBatch
 
 LOSS = "loss"
 

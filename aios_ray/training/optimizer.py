@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from aios_ray.job import TrainSettings
-from aios_ray.training.mesh import local
+from aios_ray.training.parallel.mesh import local
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _KINDS = ("weight", *_MOMENTS)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from aios_ray.batching.batch import Batch
-from aios_ray.batching.shares import MicroBatch, MicroBatching, share
+from aios_ray.batching.micro_batches import MicroBatch, MicroBatching, share
 from aios_ray.batching.shuffle import mixed
 from aios_ray.errors import AiosError
 from aios_ray.job import TrainSettings
 from aios_ray.training.devices import to_device
 from aios_ray.training.objectives import LOSS, Objective
 from aios_ray.training.optimizer import AdamW
-from aios_ray.training.parallelize import ParallelModel
+from aios_ray.training.parallel.parallelize import ParallelModel
 
 
 class NotFinite(AiosError):

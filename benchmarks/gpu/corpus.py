@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchmarks.gpu.workloads import STEPS, Workload
 from benchmarks.inputs import read_records
-from tests.models import built_tokenizer
 from tests.support import write_jsonl
+from tests.support.models import built_tokenizer
 
 Messages = list[dict[str, str]]
 

@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from aios_ray.cluster.session import Session
+from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
-from tests.models import WORDS, tokenizer
 from tests.support import chat, write_job, write_jsonl
+from tests.support.models import WORDS, tokenizer
 
 
 @pytest.fixture(scope="package")
@@ -27,4 +27,4 @@ def dataset(tmp_path_factory):
     job = write_job(
         folder, tokenizer={"name_or_path": "tokenizer"}, data={"sources": sources, "max_seq_length": 256}
     )
-    return prepare(load_job(job), Session("direct")).dataset
+    return prepare(load_job(job), Executor("direct")).dataset

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from aios_ray.batching.feed import batches, held_out
-from aios_ray.batching.plan import Plan, count_steps, lay_out, rows_of_step
+from aios_ray.batching.plan import Plan, build_step_index, count_steps, rows_of_step
 from aios_ray.batching.shuffle import permutation
 from aios_ray.batching.windows import Windows
-from aios_ray.cache.dataset import Dataset
-from aios_ray.cache.rows import Segment
-from aios_ray.cluster.session import Session
+from aios_ray.cache.read.dataset import Dataset
+from aios_ray.cache.read.rows import Segment
 from aios_ray.errors import UsageError
+from aios_ray.executors.executor import Executor
 from aios_ray.job import TrainSettings, load_job
 from aios_ray.pipeline.prepare import prepare
 from tests.support import SMOLLM2, downloaded, shared, write_job
@@ -22,7 +22,7 @@ from tests.support import SMOLLM2, downloaded, shared, write_job
 def plan_of(dataset, window_tokens=20_000, **settings):
     train = TrainSettings(**settings)
     windows = Windows(dataset, train.seed, train.packing, window_tokens)
-    return Plan(windows, train.global_batch_sequences, lay_out(windows, train))
+    return Plan(windows, train.global_batch_sequences, build_step_index(windows, train))
 
 
 def rows_by_step(plan):
@@ -127,6 +127,6 @@ def test_packing_fills_real_conversations(tmp_path):
         tokenizer={"name_or_path": downloaded(SMOLLM2)},
         data={"sources": [shared("data/conversations.jsonl")]},
     )
-    real = prepare(load_job(job), Session("direct")).dataset
-    (sequences,) = lay_out(Windows(real, 42, True), TrainSettings()).sequences
+    real = prepare(load_job(job), Executor("direct")).dataset
+    (sequences,) = build_step_index(Windows(real, 42, True), TrainSettings()).sequences
     assert real.tokens / (sum(sequences) * 4096) >= 0.98

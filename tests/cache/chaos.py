@@ -8,11 +8,11 @@ from contextlib import suppress
 import aios_ray
 from aios_ray import folders
 from aios_ray.errors import AiosError
-from aios_ray.pipeline import upkeep
+from aios_ray.pipeline import maintenance
 from aios_ray.storage import StorageError
-from tests.cache.killed import run_killed
-from tests.lab import Lab, chats
-from tests.proxy import FAULTS
+from tests.cache.build.killed import run_killed
+from tests.support.lab import Lab, chats
+from tests.support.proxy import FAULTS
 
 MIXES = [
     {"sources": ["data/*.jsonl"]},
@@ -92,15 +92,17 @@ class Chaos:
         self.faults[how] += 1
 
     def rm(self):
-        if datasets := upkeep.list_datasets(self.lab.storage):
-            upkeep.remove_datasets(self.lab.storage, [self.rng.choice(datasets)["key"]])
+        if datasets := maintenance.list_datasets(self.lab.storage):
+            maintenance.remove_datasets(self.lab.storage, [self.rng.choice(datasets)["key"]])
 
     def gc(self):
         """It must not harm a dataset that it keeps."""
         if self._has_unreadable():
             return self.rm()
         sound = self._sound()
-        removal = upkeep.collect_garbage(self.lab.storage, None, self.rng.choice([None, 40_000, 0]), False)
+        removal = maintenance.collect_garbage(
+            self.lab.storage, None, self.rng.choice([None, 40_000, 0]), False
+        )
         assert self._sound() == sound - set(removal.datasets)
         return None
 
@@ -117,11 +119,13 @@ class Chaos:
         self.faults += self.proxy.injected - before
 
     def _has_unreadable(self):
-        return any("error" in dataset for dataset in upkeep.list_datasets(self.lab.storage))
+        return any("error" in dataset for dataset in maintenance.list_datasets(self.lab.storage))
 
     def _sound(self):
         return {
-            report["key"] for report in upkeep.verify_datasets(self.lab.storage, [], False) if report["ok"]
+            report["key"]
+            for report in maintenance.verify_datasets(self.lab.storage, [], False)
+            if report["ok"]
         }
 
     @staticmethod

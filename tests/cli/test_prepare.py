@@ -9,9 +9,9 @@ import pytest
 
 from aios_ray import folders
 from tests.cli import in_process
-from tests.lab import Lab, chats, save_tokenizer
-from tests.servers import free_port
 from tests.support import aios, aios_json, chat
+from tests.support.lab import Lab, chats, save_tokenizer
+from tests.support.servers import free_port
 
 HEAVY = {"ray", "torch", "transformers", "pyarrow", "pandas", "datasets", "tokenizers"}
 

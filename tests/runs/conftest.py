@@ -2,14 +2,14 @@ import math
 
 import pytest
 
-from aios_ray.cluster.session import Session
+from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
-from aios_ray.pipeline.attempts import attempt
+from aios_ray.launchers.restarts import attempt
 from aios_ray.pipeline.train import train
-from aios_ray.runs.journal import Journal
+from aios_ray.runs.metrics import MetricsWriter
 from aios_ray.runs.run import RESULT, Result, now
-from tests.models import conversations, tiny_model
 from tests.support import write_job, write_jsonl
+from tests.support.models import conversations, tiny_model
 
 
 @pytest.fixture(scope="package")
@@ -30,20 +30,20 @@ def drive(job_file):
     """The real driver, with a stand-in for the workers that makes up metrics, and stops after `until`."""
 
     def run(*overrides, until=None, restart=False):
-        def work(assignment, steps):
-            with Journal(assignment) as journal:
-                done = 3 if assignment.run.storage.find(assignment.run.key("metrics.jsonl")) else 0
+        def work(worker_spec, steps):
+            with MetricsWriter(worker_spec) as journal:
+                done = 3 if worker_spec.run.storage.find(worker_spec.run.key("metrics.jsonl")) else 0
                 journal.begin(done)
                 for step in range(done + 1, (until or steps) + 1):
                     numbers = {"loss": 1 + math.exp(-step / 9), "grad_norm": 0.5, "learning_rate": 1e-5}
                     journal.add({"step": step, "tokens_per_second": 900.0, "trained_tokens": 10, **numbers})
             if not until:
-                assignment.run.storage.put(assignment.run.key("model/config.json"), b"{}")
-                assignment.run.write(RESULT, Result(steps, now()))
+                worker_spec.run.storage.put(worker_spec.run.key("model/config.json"), b"{}")
+                worker_spec.run.write(RESULT, Result(steps, now()))
 
         def launch(ready, _session):
-            attempt(ready, 1, "CPU", lambda assignment: work(assignment, ready.steps))
+            attempt(ready, 1, "CPU", lambda worker_spec: work(worker_spec, ready.steps))
 
-        return train(load_job(job_file, overrides), Session("direct"), restart, launch)
+        return train(load_job(job_file, overrides), Executor("direct"), restart, launch)
 
     return run

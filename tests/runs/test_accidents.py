@@ -7,26 +7,26 @@ from unittest import mock
 import pytest
 
 from aios_ray import open_dataset
-from aios_ray.cache.collect import collect
-from aios_ray.cache.manifest import require_manifest
-from aios_ray.cache.shard import DamagedShard
-from aios_ray.cluster.machine import Machine
-from aios_ray.cluster.session import Session
+from aios_ray.cache.format.manifest import require_manifest
+from aios_ray.cache.format.shard import DamagedShard
+from aios_ray.cache.maintenance.garbage import collect
 from aios_ray.errors import AiosError, UsageError
+from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
+from aios_ray.launchers.local import Machine
 from aios_ray.pipeline import train as main_job
 from aios_ray.pipeline.train import train
-from aios_ray.runs import tuning
-from aios_ray.runs.assignment import Interruption, Unreachable
-from aios_ray.runs.fit import OutOfMemory
 from aios_ray.runs.history import ComputePath, read_history
-from aios_ray.runs.journal import Progress
-from aios_ray.runs.memory import H100_BYTES, PassSize
+from aios_ray.runs.maintenance import all_runs, overview, pinned_datasets
+from aios_ray.runs.memory import tuning
+from aios_ray.runs.memory.estimate import H100_BYTES, PassSize
+from aios_ray.runs.memory.fit import OutOfMemory
+from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.run import PROGRESS, RESULT, Result, now
-from aios_ray.runs.upkeep import all_runs, overview, pinned_datasets
+from aios_ray.runs.worker_spec import Interruption, StorageUnreachable
 from aios_ray.storage import Directory, StorageError, open_storage
-from tests.models import conversations, tiny_model
 from tests.support import chat, write_jsonl
+from tests.support.models import conversations, tiny_model
 
 
 def test_a_failed_start_removes_no_earlier_run(drive, job_file):
@@ -36,7 +36,7 @@ def test_a_failed_start_removes_no_earlier_run(drive, job_file):
     (run,) = all_runs(open_storage(job.storage))
     run.storage.delete([run.key("metrics.jsonl")])
     with pytest.raises(AiosError, match="no workers"):
-        train(job, Session("direct"), launch=mock.Mock(side_effect=AiosError("no workers")))
+        train(job, Executor("direct"), launch=mock.Mock(side_effect=AiosError("no workers")))
     assert all_runs(run.storage) == [run]
 
 
@@ -106,7 +106,7 @@ def with_attempts(job_file):
             gpus=lambda _: (run.gpus, H100_BYTES if run.gpus else 0),
             run_attempt=lambda _, given, **__: next(coming)(given.run),
         ):
-            return train(load_job(job_file, overrides), Session("direct"))
+            return train(load_job(job_file, overrides), Executor("direct"))
 
     run.gpus = 0
     return run
@@ -128,13 +128,16 @@ def test_the_driver_waits_out_a_storage_outage(with_attempts, monkeypatch, capsy
         monkeypatch.setattr(Directory, "folders", listing)
         raise Interruption("The store is away.")
 
-    assert with_attempts(lose_the_storage, mock.Mock(side_effect=Unreachable("Not yet.")), finish).steps == 6
+    assert (
+        with_attempts(lose_the_storage, mock.Mock(side_effect=StorageUnreachable("Not yet.")), finish).steps
+        == 6
+    )
     assert capsys.readouterr().err.count("Trying again") == 2
 
 
 def test_a_storage_that_was_never_reached_is_not_retried(with_attempts):
-    with pytest.raises(Unreachable):
-        with_attempts(mock.Mock(side_effect=Unreachable("No route.")), finish)
+    with pytest.raises(StorageUnreachable):
+        with_attempts(mock.Mock(side_effect=StorageUnreachable("No route.")), finish)
 
 
 def test_restarts_that_get_nowhere_end(with_attempts):
@@ -151,7 +154,7 @@ def test_running_out_of_memory_uses_up_no_restarts(with_attempts):
         """As when Ray kills a worker for its memory, which leaves the driver to lower the limit."""
         sizes.append(tuning.read_limit(run, "GPU, 1 shards") or (4, 0))
         path = ComputePath("bf16", "varlen", True, True, True, *sizes[-1], 8)
-        run.write(PROGRESS, Progress(read_history(run).attempts[-1].id, path=path))
+        run.write(PROGRESS, WorkerProgress(read_history(run).attempts[-1].id, path=path))
         raise OutOfMemory("A worker ran out of memory.")
 
     with_attempts.gpus = 1
@@ -200,7 +203,9 @@ def test_a_run_goes_on_with_the_gpus_that_are_left_but_not_with_none(with_attemp
 def test_a_gpu_that_torch_cannot_use_is_remarked_on(
     with_attempts, tmp_path, monkeypatch, capsys, has_driver, visible, device, warned
 ):
-    monkeypatch.setattr("aios_ray.pipeline.attempts.NVIDIA_DRIVER", tmp_path / ("" if has_driver else "none"))
+    monkeypatch.setattr(
+        "aios_ray.launchers.restarts.NVIDIA_DRIVER", tmp_path / ("" if has_driver else "none")
+    )
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     with_attempts(finish, overrides=[f"train.device={device}"])
     assert ("no GPU can be used" in capsys.readouterr().err) == warned

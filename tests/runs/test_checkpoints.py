@@ -7,9 +7,9 @@ import pytest
 
 from aios_ray.errors import AiosError
 from aios_ray.runs import checkpoints, history
-from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.checkpoints import Marker, NoSoundCheckpoint, Slice, StoredTensor, kept_steps, read_marker
 from aios_ray.runs.run import Run
+from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import open_storage
 from tests.support import aios
 

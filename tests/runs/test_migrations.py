@@ -12,8 +12,8 @@ from aios_ray.job.train import LoraSettings
 from aios_ray.runs import checkpoints
 from aios_ray.runs.checkpoints import Marker, read_marker
 from aios_ray.runs.migrations import migrated
-from aios_ray.runs.pin import FREE_SETTINGS, pinned_precision, read_pin
 from aios_ray.runs.run import DamagedRecord, Run
+from aios_ray.runs.run_spec import FREE_SETTINGS, pinned_precision, read_run_spec
 from aios_ray.storage import open_storage
 from tests.support import ROOT
 
@@ -84,7 +84,7 @@ def test_the_migration_gives_an_old_pin_every_pinned_setting(old):
 def test_an_old_pin_is_resolved_as_it_ran(old):
     lora = {"rank": 4, "alpha": None, "dropout": 0.1, "target_modules": ["v_proj", "q_proj"]}
     edit(old, "run.json", lora=lora, train={"max_steps": 6, "warmup_steps": 2, "precision": "auto"})
-    pin = read_pin(old)
+    pin = read_run_spec(old)
     assert pin.lora == {"rank": 4, "alpha": 8, "dropout": 0.1, "target_modules": ["q_proj", "v_proj"]}
     resolved = {"epochs": None, "warmup_fraction": None, "learning_rate": 2e-5, "precision": "fp32"}
     assert pin.train.items() >= resolved.items()
@@ -94,6 +94,6 @@ def test_an_old_pin_is_resolved_as_it_ran(old):
 def test_an_old_pin_takes_its_precision_from_the_newest_sound_marker(old):
     shutil.copytree(old.url("checkpoints/3"), old.url("checkpoints/5"))
     edit(old, "checkpoints/5/checkpoint.json", precision="bf16")
-    assert read_pin(old).train["precision"] == "fp32"
+    assert read_run_spec(old).train["precision"] == "fp32"
     shutil.rmtree(old.url("checkpoints"))
-    assert pinned_precision(old, read_pin(old), "bf16") == "bf16"
+    assert pinned_precision(old, read_run_spec(old), "bf16") == "bf16"

@@ -7,7 +7,7 @@ import sys
 import threading
 
 from aios_ray.errors import AiosError
-from aios_ray.sources.preprocess import Request, preprocess
+from aios_ray.sources.preprocess import PreprocessOptions, preprocess
 
 FINISHED, FAILED, KILLED, UNDISTURBED = range(10, 14)
 
@@ -29,7 +29,7 @@ def preprocess_until(root, step, fault):
 
     sys.addaudithook(hook)
     try:
-        preprocess(root, Request(2))
+        preprocess(root, PreprocessOptions(2))
     except AiosError:
         os._exit(FAILED)
     os._exit(FINISHED if next(steps) > step else UNDISTURBED)

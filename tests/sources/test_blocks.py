@@ -12,7 +12,7 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.sources import locate, read_records
 from aios_ray.sources.blocks import convert, origin
 from aios_ray.sources.blocks.info import JOURNAL
-from aios_ray.sources.preprocess import Request, export, preprocess
+from aios_ray.sources.preprocess import PreprocessOptions, export, preprocess
 from aios_ray.sources.samples import Bad
 from aios_ray.storage import open_storage
 from aios_ray.tasks import run_directly
@@ -42,7 +42,7 @@ FIVE = ["one", "two", "three", "four", "five"]
 
 
 def make(root, *arguments, **options):
-    return preprocess(str(root), Request(*arguments, **options))
+    return preprocess(str(root), PreprocessOptions(*arguments, **options))
 
 
 def blocks_in(root):
@@ -334,7 +334,7 @@ def test_output_goes_elsewhere_and_touches_nothing(stories, location):
     before = contents(stories)
 
     def run(*arguments, source=stories, **options):
-        return export(str(source), location, Request(*arguments, **options))[1]
+        return export(str(source), location, PreprocessOptions(*arguments, **options))[1]
 
     assert (run(1), run()) == (True, False)
     assert samples(location, blocks=True) == FIVE
@@ -348,18 +348,18 @@ def test_output_goes_elsewhere_and_touches_nothing(stories, location):
     with pytest.raises(UsageError, match="another dataset"):
         run(source=stories / "c.txt")
     with pytest.raises(UsageError, match="lies inside"):
-        export(str(stories), str(stories / "out"), Request())
+        export(str(stories), str(stories / "out"), PreprocessOptions())
 
 
 def test_an_upload_that_broke_off_does_not_pass_for_blocks(stories, s3):
     write(stories / "c.txt", b"\xff")
     with pytest.raises(AiosError, match="UTF-8"):
-        export(str(stories), s3, Request(2))
+        export(str(stories), s3, PreprocessOptions(2))
     assert open_storage(s3).head("block_0/samples.txt")
     with pytest.raises(AiosError, match="incomplete"):
         samples(s3)
     (stories / "c.txt").unlink()
-    export(str(stories), s3, Request(2))
+    export(str(stories), s3, PreprocessOptions(2))
     assert samples(s3) == FIVE
     assert not open_storage(s3).head(JOURNAL)
 
@@ -379,9 +379,9 @@ def test_tasks_in_any_order_give_the_same_blocks(
             raise convert.Unseen("not on this node")
         return reversed(list(run_directly(function, items, seconds)))
 
-    info, _ = export(str(stories), location, Request(7), backwards)
+    info, _ = export(str(stories), location, PreprocessOptions(7), backwards)
     assert len(handed_out) > 3
-    assert info == export(str(stories), str(stories.with_name("alone")), Request(7))[0]
+    assert info == export(str(stories), str(stories.with_name("alone")), PreprocessOptions(7))[0]
     assert samples(location) == samples(stories)
     assert open_storage(location).folders() == sorted(f"block_{number}" for number in range(15))
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from aios_ray.sources.preprocess import Request, preprocess
+from aios_ray.sources.preprocess import PreprocessOptions, preprocess
 from tests.sources import interrupting
 from tests.sources.support import contents, samples, write
 
@@ -30,7 +30,7 @@ def original(request, tmp_path):
     write(root / "a.txt", "one\ntwo\nthree\n")
     if request.param == "refresh":
         write(root / "z.txt", "\n".join("abcdefg"))
-        preprocess(str(root), Request(2))
+        preprocess(str(root), PreprocessOptions(2))
         (root / "raw" / "z.txt").unlink()
     write(root / "sub" / "b.txt", "four\n")
     (root / "link.txt").symlink_to("sub/b.txt")
@@ -50,7 +50,7 @@ def without_lease(root):
 def test_a_fault_at_any_step_loses_nothing_and_the_next_call_finishes(original, no_pause, fault):
     expected, before = samples(original), contents(original)
     clean = copy(original, "clean")
-    preprocess(str(clean), Request(2))
+    preprocess(str(clean), PreprocessOptions(2))
     for step in itertools.count():
         root = copy(original, f"step {step}")
         status = status_of(started(interrupting.preprocess_until, str(root), step, fault))
@@ -69,7 +69,7 @@ def test_a_fault_at_any_step_loses_nothing_and_the_next_call_finishes(original, 
             assert all(now[key] == whole[key] for key in whole if key.startswith("block_")), step
         if step % 2:
             assert samples(root) == expected, step
-        preprocess(str(root), Request(2))
+        preprocess(str(root), PreprocessOptions(2))
         assert without_lease(root) == contents(clean), step
     assert step > 20
 
@@ -84,7 +84,7 @@ def test_a_write_that_fails_halfway_changes_nothing(original):
 def test_many_processes_at_once(original):
     write(original / "many.txt", "line\n" * 200)
     clean = copy(original, "clean")
-    preprocess(str(clean), Request(2))
+    preprocess(str(clean), PreprocessOptions(2))
     expected = samples(clean)
     others = [started(interrupting.preprocess_until, str(original), -1, None) for _ in range(4)]
     assert [status_of(process) for process in others] == [interrupting.FINISHED] * 4

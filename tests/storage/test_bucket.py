@@ -4,8 +4,8 @@ import pytest
 
 from aios_ray.errors import UsageError
 from aios_ray.storage import Refused, StorageError, bucket, open_storage
-from tests.proxy import FAULTS
-from tests.servers import free_port
+from tests.support.proxy import FAULTS
+from tests.support.servers import free_port
 
 
 @pytest.fixture(autouse=True)

@@ -6,17 +6,17 @@ from functools import cache
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from aios_ray.cache.selection import trained_mask
+from aios_ray.cache.mixing.selection import trained_mask
 from aios_ray.job import TokenizerSettings
 from aios_ray.sources.samples import Bad, Conversation
-from aios_ray.tokenization import probes
-from aios_ray.tokenization.bundle import Bundle, Facts
-from aios_ray.tokenization.labels import Labeller
-from aios_ray.tokenization.resolve import resolve
-from aios_ray.tokenization.spec import find_tokenizer
-from aios_ray.tokenization.templates import Template
+from aios_ray.tokenization.masking.labels import Labeller
+from aios_ray.tokenization.templates import probes
+from aios_ray.tokenization.templates.template import Template
+from aios_ray.tokenization.tokenizer.bundle import Bundle, Facts
+from aios_ray.tokenization.tokenizer.resolve import resolve
+from aios_ray.tokenization.tokenizer.spec import find_tokenizer
 from tests.support import SMOLLM2, downloaded
-from tests.tokenization.planted import SPECIAL_TOKENS
+from tests.tokenization.masking.planted import SPECIAL_TOKENS
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -8,17 +8,17 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 import aios_ray
-from aios_ray.cluster.session import Session
+from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from aios_ray.sources.samples import Bad, Conversation
+from aios_ray.tokenization.encoders.fast import FastEncoder
 from aios_ray.tokenization.engine import Engine
-from aios_ray.tokenization.fast_encoder import FastEncoder
-from aios_ray.tokenization.templates import Template
+from aios_ray.tokenization.templates.template import Template
 from tests.support import BERT, GPT2, OLMO2, SMOLLM2, T5, chat, write_job, write_jsonl
 from tests.tokenization import made
 from tests.tokenization.made import CHATML, bundle_of, rows_of
-from tests.tokenization.planted import stock_templates
+from tests.tokenization.masking.planted import stock_templates
 
 KINDS = {
     "byte-level": made.byte_level,
@@ -178,6 +178,6 @@ def test_an_encoder_that_goes_wrong_is_caught_and_the_shard_made_again(tmp_path,
     for engine in ("reference", "auto"):
         settings = {"name_or_path": tokenizer, "engine": engine}
         job = load_job(write_job(tmp_path, tokenizer=settings, data={"sources": ["data.jsonl"]}))
-        rows[engine] = list(aios_ray.open_dataset(prepare(job, Session("direct")).dataset.key, job.storage))
+        rows[engine] = list(aios_ray.open_dataset(prepare(job, Executor("direct")).dataset.key, job.storage))
     assert rows["auto"] == rows["reference"]
     assert capsys.readouterr().err.count("A fast engine differed") == 1

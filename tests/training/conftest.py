@@ -4,8 +4,8 @@ from functools import cache
 import pytest
 
 from aios_ray.job import load_job
-from tests.models import WORDS, conversations, tiny_model
 from tests.support import write_job, write_jsonl
+from tests.support.models import WORDS, conversations, tiny_model
 from tests.training.crew import Crew
 
 

@@ -7,12 +7,12 @@ import time
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from aios_ray.cluster.child import import_training
-from aios_ray.cluster.session import Session
 from aios_ray.errors import AiosError
-from aios_ray.pipeline.attempts import attempt
+from aios_ray.executors.executor import Executor
+from aios_ray.launchers.local_worker import import_training
+from aios_ray.launchers.restarts import attempt
 from aios_ray.pipeline.train import train
-from aios_ray.runs.assignment import Interruption
+from aios_ray.runs.worker_spec import Interruption
 
 _SECONDS = 400
 
@@ -51,7 +51,7 @@ class Crew:
                 ready, workers, "CPU", lambda given: self.call(workers, _work, given, faults, seconds=seconds)
             )
 
-        with Session("direct") as session:
+        with Executor("direct") as session:
             return train(job, session, restart, launch)
 
     def close(self):
@@ -64,7 +64,7 @@ def _serve(rank, device, orders, answers, addresses):
     import_training()
     import torch.distributed as dist
 
-    from aios_ray.training import group as groups
+    from aios_ray.training.parallel import context as groups
 
     groups.use_threads(1)
     while True:
@@ -91,12 +91,12 @@ def _serve(rank, device, orders, answers, addresses):
         answers.put((rank, answer))
 
 
-def _work(group, assignment, faults):
+def _work(group, worker_spec, faults):
     from aios_ray.training.worker import work
 
     with ExitStack() as stack:
         stops = [stack.enter_context(fault(group)) for fault in faults]
-        work(assignment, group, lambda: any(stop() for stop in stops if stop))
+        work(worker_spec, group, lambda: any(stop() for stop in stops if stop))
 
 
 @contextmanager
@@ -142,7 +142,7 @@ def crash_at(fatal, group):
 def spoil_at(fatal, group):
     def spoil(trainer, step):
         if step == fatal and group.rank == group.size - 1:
-            from aios_ray.training.mesh import local
+            from aios_ray.training.parallel.mesh import local
 
             trainer.model.drop_copies()
             local(trainer.model.weights["lm_head.weight"])[:] = float("inf")
@@ -199,12 +199,12 @@ def memory_to_load_and_export(group, run, pin, train):
 
     import psutil
 
-    from aios_ray.cache.dataset import Dataset
+    from aios_ray.cache.read.dataset import Dataset
     from aios_ray.storage import open_storage
-    from aios_ray.training import export
-    from aios_ray.training.mesh import Mesh, whole
-    from aios_ray.training.parallelize import parallelize
-    from aios_ray.training.subject import Subject
+    from aios_ray.training.model import export
+    from aios_ray.training.model.loaded_model import LoadedModel
+    from aios_ray.training.parallel.mesh import Mesh, whole
+    from aios_ray.training.parallel.parallelize import parallelize
 
     def private():
         info = psutil.Process().memory_info()
@@ -228,7 +228,7 @@ def memory_to_load_and_export(group, run, pin, train):
         return result, max(*samples, private()) - samples[0]
 
     def load():
-        subject = Subject.open(run, pin, Dataset.open(run.storage, pin.dataset_key), False)
+        subject = LoadedModel.open(run, pin, Dataset.open(run.storage, pin.dataset_key), False)
         return subject, parallelize(subject.model, Mesh.of(group, train), train)
 
     (subject, _), loading = peak_of(load)

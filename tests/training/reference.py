@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from aios_ray import open_dataset
 from aios_ray.batching.plan import rows_of_step
-from aios_ray.runs.journal import read_metrics
+from aios_ray.runs.metrics import read_metrics
 
 torch.set_num_threads(1)  # Tiny models lose by threads, and badly so on a busy machine.
 

@@ -9,15 +9,15 @@ from safetensors.torch import load_file, save_file
 
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.pretrained import HubUnavailable
-from aios_ray.runs.assignment import Interruption
 from aios_ray.runs.checkpoints import kept_steps
-from aios_ray.runs.fit import OutOfMemory, SteppedDown
 from aios_ray.runs.history import read_history
+from aios_ray.runs.maintenance import all_runs
+from aios_ray.runs.memory.fit import OutOfMemory, SteppedDown
 from aios_ray.runs.run import Run
-from aios_ray.runs.upkeep import all_runs
+from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import Refused, StorageError, open_storage
 from aios_ray.training.failures import explained
-from tests.models import tiny_model
+from tests.support.models import tiny_model
 from tests.training.crew import exhaust_memory, hang_at, have_a_bug, spoil_at, stop_after
 from tests.training.reference import curve
 
@@ -158,10 +158,10 @@ def test_a_cut_weights_file_is_named(crew, job, tmp_path):
 
 
 def test_a_models_own_code_runs_only_when_trusted(crew, job, model, tmp_path):
-    folder, witness = tiny_model(tmp_path / "model"), tmp_path / "ran"
+    folder, sentinel = tiny_model(tmp_path / "model"), tmp_path / "ran"
     (folder / "own.py").write_text(
         "from transformers import LlamaConfig, LlamaForCausalLM\n"
-        f"open({str(witness)!r}, 'w').close()\n"
+        f"open({str(sentinel)!r}, 'w').close()\n"
         "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
         "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
     )
@@ -170,7 +170,7 @@ def test_a_models_own_code_runs_only_when_trusted(crew, job, model, tmp_path):
     config.write_text(config.read_text().replace('"llama"', own))
     settings = [f"model.name_or_path={folder}", f"tokenizer.name_or_path={model()}", "train.max_steps=1"]
     assert "model.trust_remote_code=true" in failure(crew, job(*settings))
-    assert not witness.exists()
+    assert not sentinel.exists()
     trained = crew.train(job(*settings, "model.trust_remote_code=true"))
-    assert witness.exists()
+    assert sentinel.exists()
     assert Path(trained.run.url("model/own.py")).exists()

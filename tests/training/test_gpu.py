@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 import torch
 
-from aios_ray.runs.assignment import Interruption
-from aios_ray.runs.fit import SteppedDown
 from aios_ray.runs.history import read_history
+from aios_ray.runs.memory.fit import SteppedDown
 from aios_ray.runs.run import Run
+from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import open_storage
 from aios_ray.training.compute.attention_kernels import VARLEN, VARLEN_AND_CUDNN
 from aios_ray.training.fast_paths.kernels import Heads, agrees

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from aios_ray import open_dataset
 from aios_ray.runs.history import read_history
-from aios_ray.runs.journal import read_metrics
+from aios_ray.runs.metrics import read_metrics
 from tests.training.crew import before_step, set_constants, trace_only
 from tests.training.reference import assert_follows, curve, held_out_losses, load, plain_loop
 
-SMALL_CHUNKS = partial(set_constants, {"aios_ray.runs.memory._CPU_LOGITS_PER_CHUNK": 384 * 7})
+SMALL_CHUNKS = partial(set_constants, {"aios_ray.runs.memory.estimate._CPU_LOGITS_PER_CHUNK": 384 * 7})
 
 ROUTED = """
 import torch
@@ -66,7 +66,7 @@ def test_saving_memory_changes_nothing(crew, job, expected, strategy):
 
 @contextmanager
 def two_by_two(group):
-    from aios_ray.training.mesh import Mesh
+    from aios_ray.training.parallel.mesh import Mesh
 
     with mock.patch.object(Mesh, "of", return_value=Mesh(group, timedelta(seconds=120), 2, 2)):
         yield
@@ -81,9 +81,9 @@ def counting_exchanges(group):
     """A step of three passes exchanges each unit's gradients once, as soon as they are there."""
     import torch.distributed as dist
 
-    from aios_ray.training.group import Group
+    from aios_ray.training.parallel.context import DistributedContext
 
-    events, reduce, table = [], dist.all_reduce, Group.table
+    events, reduce, table = [], dist.all_reduce, DistributedContext.table
 
     def watch(trainer, step):
         if step == 1:
@@ -93,7 +93,7 @@ def counting_exchanges(group):
 
     with (
         mock.patch.object(dist, "all_reduce", lambda *a, **k: (events.append("reduce"), reduce(*a, **k))[1]),
-        mock.patch.object(Group, "table", lambda *a: (events.append("wait"), table(*a))[1]),
+        mock.patch.object(DistributedContext, "table", lambda *a: (events.append("wait"), table(*a))[1]),
         before_step(watch),
     ):
         yield

@@ -12,7 +12,7 @@ from aios_ray.batching.plan import rows_of_step
 from tests.training.crew import set_constants
 from tests.training.reference import curve, load
 
-SMALL_CHUNKS = partial(set_constants, {"aios_ray.runs.memory._CPU_LOGITS_PER_CHUNK": 384 * 7})
+SMALL_CHUNKS = partial(set_constants, {"aios_ray.runs.memory.estimate._CPU_LOGITS_PER_CHUNK": 384 * 7})
 
 
 class SquaredRows:

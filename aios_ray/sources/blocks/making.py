@@ -11,8 +11,8 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.sources import names
 from aios_ray.sources.blocks import journal
 from aios_ray.sources.blocks.info import FORMAT, INFO, JOURNAL, WORK, Info
-from aios_ray.sources.blocks.survey import Survey
-from aios_ray.sources.blocks.writer import Input, Layout, write_blocks
+from aios_ray.sources.blocks.scan import DirectoryScan
+from aios_ray.sources.blocks.writer import BlockOptions, Input, write_blocks
 from aios_ray.sources.trees.base import Tree
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import open_storage
@@ -38,7 +38,7 @@ def failing_clearly() -> Iterator[None]:
 
 
 def make_in_place(
-    survey: Survey, layout: Layout, run_tasks: RunTasks, check_turn: Callable[[], None]
+    survey: DirectoryScan, layout: BlockOptions, run_tasks: RunTasks, check_turn: Callable[[], None]
 ) -> Info:
     raw = Input(survey.tree.uri, list(survey.homes.values()), survey.files)
     info = make_in_directory(raw, survey.tree, layout, run_tasks, check_turn, survey.moves)
@@ -50,7 +50,7 @@ def make_in_place(
 def make_in_directory(
     raw: Input,
     target: LocalTree,
-    layout: Layout,
+    layout: BlockOptions,
     run_tasks: RunTasks,
     check_turn: Callable[[], None],
     moves: dict[str, str],
@@ -80,7 +80,7 @@ def make_in_directory(
 
 
 def make_in_bucket(
-    raw: Input, target: Tree, layout: Layout, run_tasks: RunTasks, check_turn: Callable[[], None]
+    raw: Input, target: Tree, layout: BlockOptions, run_tasks: RunTasks, check_turn: Callable[[], None]
 ) -> Info:
     """An object store cannot rename, so blocks go up as they are made, while the journal marks them."""
     storage = open_storage(target.uri)

@@ -17,7 +17,7 @@ from aios_ray.sources.reader import READER
 from aios_ray.tasks import RunTasks
 
 
-class Layout(NamedTuple):
+class BlockOptions(NamedTuple):
     samples_per_block: int = SAMPLES_PER_BLOCK
     ascii_only: bool = False
 
@@ -80,7 +80,7 @@ class _Blocks:
 
 def write_blocks(
     raw: Input,
-    layout: Layout,
+    layout: BlockOptions,
     folder: Path,
     location: str,
     run_tasks: RunTasks,

@@ -27,7 +27,7 @@ _LOG_IN = "set HF_TOKEN or run `hf auth login` (on a cluster, for the workers to
 _TIMEOUT_SECONDS = 30
 
 
-class Unreachable(AiosError):
+class HubUnreachable(AiosError):
     """The Hub gave no answer that says anything about the dataset."""
 
 
@@ -107,7 +107,7 @@ class HubTree(Tree):
             with _explained(self._repo, revision):
                 url = f"{self._api}/revision/{quote(revision, safe='')}"
                 return str(_get(url, retry_on_exceptions=()).json()["sha"])
-        except Unreachable:
+        except HubUnreachable:
             if last is None:
                 raise
             console.warn(
@@ -157,14 +157,16 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
                 f"The Hub refused the token for hf://{repo} ({status}). Renew it: {_LOG_IN}."
             ) from None
         if status == 429:
-            raise Unreachable(f"The Hub's rate limit holds back hf://{repo}. Wait, or {_LOG_IN}.") from None
-        failure = Unreachable if status >= 500 else AiosError
+            raise HubUnreachable(
+                f"The Hub's rate limit holds back hf://{repo}. Wait, or {_LOG_IN}."
+            ) from None
+        failure = HubUnreachable if status >= 500 else AiosError
         raise failure(f"The Hub answered {status} for hf://{repo}. Check the name, or try later.") from None
     except errors.OfflineModeIsEnabled:
-        raise Unreachable(
+        raise HubUnreachable(
             f"hf://{repo} has to be read from the Hub, but HF_HUB_OFFLINE is set. Unset it."
         ) from None
     except (httpx2.TransportError, ValueError, KeyError) as error:
-        raise Unreachable(
+        raise HubUnreachable(
             f"The Hub did not serve hf://{repo} ({type(error).__name__}). Check the network and HF_ENDPOINT."
         ) from None

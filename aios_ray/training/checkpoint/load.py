@@ -14,7 +14,7 @@ from aios_ray.runs.run import DamagedRecord, Run
 from aios_ray.training.checkpoint.files import as_tensor, tensors_in
 from aios_ray.training.checkpoint.shards import LocalShard, Replicas, Tensors, local_shard
 from aios_ray.training.checkpoint.transfers import in_parallel
-from aios_ray.training.group import Group
+from aios_ray.training.parallel.context import DistributedContext
 
 
 class Reader:
@@ -45,7 +45,7 @@ class Reader:
         return torch.cat(parts).reshape(stored.shape) if parts else torch.empty(stored.shape)
 
 
-def resume(run: Run, group: Group, state: Tensors, note: Callable[[str], None]) -> int:
+def resume(run: Run, group: DistributedContext, state: Tensors, note: Callable[[str], None]) -> int:
     """Load the newest sound checkpoint into `state`, and return its step; 0 if the run has never had one.
 
     Files go straight into `state`, a few at a time. A damaged checkpoint may so leave a part of itself

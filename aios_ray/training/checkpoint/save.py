@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 
 from aios_ray.runs import checkpoints
-from aios_ray.runs.assignment import Assignment
 from aios_ray.runs.checkpoints import Marker, StoredFile, StoredTensor
+from aios_ray.runs.worker_spec import WorkerSpec
 from aios_ray.training.checkpoint.files import FileLayout, lay_out_files, tensors_in
 from aios_ray.training.checkpoint.shards import Tensors, local_shard
 from aios_ray.training.checkpoint.transfers import in_parallel
 from aios_ray.training.devices import synchronize
-from aios_ray.training.group import Group
+from aios_ray.training.parallel.context import DistributedContext
 
 
 class Saver:
@@ -27,13 +27,13 @@ class Saver:
 
     def __init__(
         self,
-        assignment: Assignment,
-        group: Group,
+        worker_spec: WorkerSpec,
+        group: DistributedContext,
         state: Tensors,
         precision: str,
         before_commit: Callable[[], None],
     ) -> None:
-        self._assignment, self._group = assignment, group
+        self._assignment, self._group = worker_spec, group
         self._precision, self._before_commit = precision, before_commit
         self._tensors = [StoredTensor(name, list(tensor.shape)) for name, tensor in state.items()]
         self._shards = [local_shard(name, tensor, group) for name, tensor in state.items()]
@@ -71,15 +71,15 @@ class Saver:
             raise self._failure
 
     def _store(self, step: int, buffers: deque[torch.Tensor]) -> None:
-        assignment, group, train = self._assignment, self._group, self._assignment.job.train
+        worker_spec, group, train = self._assignment, self._group, self._assignment.job.train
         try:
             written: list[list[StoredFile]] | None = [[]] * group.size if group.rank == 0 else None
             dist.gather_object(self._write_files(step, buffers), written, dst=0, group=group.background)
             if written:
                 self._before_commit()
                 files = [file for of_one_worker in written for file in of_one_worker]
-                marker = Marker(step, train.seed, assignment.attempt, self._precision, self._tensors, files)
-                checkpoints.commit(assignment.run, marker, train.keep_checkpoints, assignment.check_writer)
+                marker = Marker(step, train.seed, worker_spec.attempt, self._precision, self._tensors, files)
+                checkpoints.commit(worker_spec.run, marker, train.keep_checkpoints, worker_spec.check_writer)
         except Exception as error:
             self._failure = error
 

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from aios_ray.training.group import Group
-from aios_ray.training.mesh import local
+from aios_ray.training.parallel.context import DistributedContext
+from aios_ray.training.parallel.mesh import local
 
 Tensors = dict[str, torch.Tensor]
 
@@ -48,7 +48,7 @@ class LocalShard:
         return self.data()[start - self.rows.start : stop - self.rows.start]
 
 
-def local_shard(name: str, tensor: torch.Tensor, group: Group) -> LocalShard:
+def local_shard(name: str, tensor: torch.Tensor, group: DistributedContext) -> LocalShard:
     """Find this worker's part of a tensor from its mesh and placements. A plain one is whole everywhere."""
     rows = range(tensor.shape[0] if tensor.ndim else 1)
     if not isinstance(tensor, DTensor):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from aios_ray.batching.shares import MicroBatch
+from aios_ray.batching.micro_batches import MicroBatch
 from aios_ray.training.compute.attention import BY_ROW, SDPA_BY_ROW, row_arguments
 from aios_ray.training.compute.compiling import Compiler
 from aios_ray.training.compute.layers import LayerForward, layers_of

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 
-from aios_ray.batching.shares import MicroBatching
+from aios_ray.batching.micro_batches import MicroBatching
 from aios_ray.errors import UsageError
 from aios_ray.job import Job
-from aios_ray.runs import tuning
-from aios_ray.runs.base_model import Shape
+from aios_ray.runs.base_model import ModelShape
 from aios_ray.runs.history import ComputePath
-from aios_ray.runs.memory import PassSize, Workload
+from aios_ray.runs.memory import tuning
+from aios_ray.runs.memory.estimate import PassSize, Workload
 from aios_ray.runs.run import COMPILE_FAILURE, MEMORY_LIMIT, Run
 from aios_ray.training.compute.compiling import shared_through
 from aios_ray.training.fast_paths.compiled import try_compiling
@@ -24,7 +24,7 @@ from aios_ray.training.fast_paths.workload import (
     workload_of,
 )
 from aios_ray.training.meter import cost_of
-from aios_ray.training.parallelize import ParallelModel
+from aios_ray.training.parallel.parallelize import ParallelModel
 
 
 class PathChooser:
@@ -37,7 +37,7 @@ class PathChooser:
         self._job, self._run, self._data, self._note = job, run, data, note
         self._batching = MicroBatching(0, cost=cost_of(self._model.model))
 
-    def choose(self, shape: Shape, on_path: Callable[[ComputePath], None]) -> MicroBatching:
+    def choose(self, shape: ModelShape, on_path: Callable[[ComputePath], None]) -> MicroBatching:
         """Return how to cut batches. `on_path` hears each path before it is tried, and last the choice."""
         parallel, model, data = self._parallel, self._model, self._data
         model.eval()

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from aios_ray.batching.batch import Batch
-from aios_ray.batching.shares import MicroBatch, MicroBatching, filler_rows, micro_batch
+from aios_ray.batching.micro_batches import MicroBatch, MicroBatching, filler_rows, micro_batch
 from aios_ray.training.devices import random_state
 from aios_ray.training.fast_paths.trials import run_trial
 from aios_ray.training.fast_paths.workload import DataFacts
-from aios_ray.training.parallelize import ParallelModel
+from aios_ray.training.parallel.parallelize import ParallelModel
 
 _ROW = 24
 

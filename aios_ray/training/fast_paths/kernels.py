@@ -13,7 +13,7 @@ from aios_ray.training.compute import attention_kernels as kernels
 from aios_ray.training.compute.attention import SDPA_BY_ROW, AttentionCall, attend, is_fusable, row_arguments
 from aios_ray.training.devices import DTYPES, synchronize
 from aios_ray.training.fast_paths.trials import differs
-from aios_ray.training.parallelize import ParallelModel
+from aios_ray.training.parallel.parallelize import ParallelModel
 
 _SHORT_ROWS = (130, 70, 25, 1)
 _LONGEST_TIMED_ROW = 16_384

@@ -20,12 +20,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from aios_ray.batching.batch import Batch
+from aios_ray.batching.micro_batches import MicroBatch, micro_batch
 from aios_ray.batching.packing import run_lengths
-from aios_ray.batching.shares import MicroBatch, micro_batch
 from aios_ray.training.compute.attention import observing
 from aios_ray.training.compute.log_probs import LogProbModel
 from aios_ray.training.fast_paths.trials import made_up_rows
-from aios_ray.training.parallelize import ParallelModel
+from aios_ray.training.parallel.parallelize import ParallelModel
 
 _ROW = 13
 """A prime, so that a boundary at a round offset cuts through a copy."""

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from aios_ray.batching.shares import MicroBatch, micro_batch
+from aios_ray.batching.micro_batches import MicroBatch, micro_batch
 from aios_ray.training.compute.attention import BY_ROW, AttentionCall, observing
 from aios_ray.training.fast_paths.kernels import choose_kernel
 from aios_ray.training.fast_paths.trials import Trial, differs, made_up_rows, run_trial
-from aios_ray.training.parallelize import ParallelModel
+from aios_ray.training.parallel.parallelize import ParallelModel
 
 _LENGTHS = (7, 9, 9)
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from aios_ray.batching.batch import Batch
-from aios_ray.batching.shares import MicroBatch
+from aios_ray.batching.micro_batches import MicroBatch
 from aios_ray.batching.shuffle import noise
 from aios_ray.training.compute.log_probs import LogProbModel
-from aios_ray.training.mesh import local
-from aios_ray.training.parallelize import ParallelModel
+from aios_ray.training.parallel.mesh import local
+from aios_ray.training.parallel.parallelize import ParallelModel
 
 _TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
 _GRADIENT_TOLERANCE = {"fp32": 1e-2, "bf16": 0.4}

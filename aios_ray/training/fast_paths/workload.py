@@ -8,14 +8,14 @@ import torch
 
 from aios_ray.errors import UsageError
 from aios_ray.job import Job
-from aios_ray.runs import tuning
-from aios_ray.runs.base_model import Shape
-from aios_ray.runs.memory import PassSize, Workload
+from aios_ray.runs.base_model import ModelShape
+from aios_ray.runs.memory import tuning
+from aios_ray.runs.memory.estimate import PassSize, Workload
 from aios_ray.runs.run import Run
 from aios_ray.training.compute.log_probs import LogProbModel
 from aios_ray.training.devices import usable_bytes
 from aios_ray.training.meter import allowed_gpu_bytes, peak_flops_of
-from aios_ray.training.parallelize import ParallelModel
+from aios_ray.training.parallel.parallelize import ParallelModel
 
 _UNKNOWN_GPU_FLOPS = 100e12
 
@@ -31,7 +31,9 @@ class DataFacts:
     """The tokens of a real row."""
 
 
-def workload_of(parallel: ParallelModel, job: Job, shape: Shape, data: DataFacts, packed: bool) -> Workload:
+def workload_of(
+    parallel: ParallelModel, job: Job, shape: ModelShape, data: DataFacts, packed: bool
+) -> Workload:
     """Return the same on every worker: all plan for the smallest and slowest device among them."""
     model, group, train = parallel.log_probs, parallel.mesh.group, job.train
     on_gpus, room = group.device.type == "cuda", usable_bytes(group.device)

@@ -1,0 +1,1 @@
+"""Building a dataset on a cache miss. Start with `builder.py`."""

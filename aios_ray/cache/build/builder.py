@@ -1,0 +1,105 @@
+"""Building a dataset: the tokenizer, the shards, the quotas, and last of all the manifest."""
+
+import json
+from typing import Any
+
+from aios_ray.cache.build.audit import audit
+from aios_ray.cache.build.request import DatasetRequest
+from aios_ray.cache.build.sharding import ShardCounts, make_shards
+from aios_ray.cache.build.statistics import check_source, reading_of, statistics_of
+from aios_ray.cache.format import checksums, keys
+from aios_ray.cache.format.bundles import ensuring_bundle
+from aios_ray.cache.format.manifest import (
+    HELD_OUT,
+    MANIFEST_FORMAT,
+    STATISTICS,
+    TOKENIZER,
+    Manifest,
+    SourceEntry,
+    Stored,
+    manifest_key,
+    require_manifest,
+    stamp_of,
+)
+from aios_ray.cache.format.shard import damaged
+from aios_ray.cache.maintenance.health import listing
+from aios_ray.cache.mixing.mixer import Mixer
+from aios_ray.cache.mixing.selection import SELECTION_VERSION
+from aios_ray.storage import Storage
+from aios_ray.tasks import RunTasks, after
+
+
+def build(
+    request: DatasetRequest,
+    sentinel: str,
+    max_bad_fraction: float,
+    run_tasks: RunTasks,
+    status: dict[str, Any],
+) -> tuple[Manifest, ShardCounts]:
+    """The caller holds the dataset's lease, and `status` is what that lease shows to those who wait."""
+    with ensuring_bundle(request.storage, request.tokenizer) as stored_bundle:
+        # Resolving the tokenizer and starting Ray each take seconds, so they go on side by side.
+        sources, tally = make_shards(request, sentinel, after(stored_bundle, run_tasks), status)
+        bundle = stored_bundle()
+
+    status["doing"] = "choosing rows"
+    mixer = Mixer(request, sentinel, run_tasks)
+    for source in sources:
+        mixer.apply_limit(source)
+        # Also before the hold-out, which would only say that there are too few rows, and not why.
+        check_source(reading_of(request, source), max_bad_fraction)
+    held_out = mixer.hold_out(sources)
+    readings = [reading_of(request, source) for source in sources]
+    for reading in readings:
+        check_source(reading, max_bad_fraction)
+    amounts = [mixer.take_amount(source) for source in sources]
+    statistics = statistics_of(request, sources, readings, amounts, bundle.facts.template_sha256)
+    statistics |= audit(mixer, sources, amounts)
+
+    files = {f"{TOKENIZER}/{name}": data for name, data in bundle.files.items()}
+    files[STATISTICS] = statistics_file(statistics)
+    if len(held_out):
+        files[HELD_OUT] = held_out.tobytes()
+    manifest = Manifest(
+        format=MANIFEST_FORMAT,
+        selection_version=SELECTION_VERSION,
+        key=request.key,
+        seed=request.seed,
+        rule=request.rule,
+        tokenizer=request.tokenizer.digest,
+        facts=bundle.facts,
+        statistics=statistics,
+        sources=[
+            SourceEntry(
+                s.listed.settings.model_dump(exclude_defaults=True),
+                s.listed.recipe,
+                s.files,
+                s.shards,
+                a.passes,
+            )
+            for s, a in zip(sources, amounts, strict=True)
+        ],
+        files={},
+    )
+    return _commit(request.storage, manifest, files), tally
+
+
+def statistics_file(statistics: dict[str, Any]) -> bytes:
+    return json.dumps(statistics, indent=2, ensure_ascii=False).encode() + b"\n"
+
+
+def _commit(storage: Storage, manifest: Manifest, files: dict[str, bytes]) -> Manifest:
+    for name, data in files.items():
+        storage.put(f"{manifest.folder}/{name}", data)
+    stored = listing(storage, manifest)
+    for source in manifest.sources:
+        recipe_name = source.recipe.name
+        for shard in source.shards:
+            if (entry := stored.get(key := keys.shard_key(recipe_name, shard.name))) is None:
+                raise damaged(storage.url(key), "was removed during the build")
+            shard.size, shard.stamp = entry.size, stamp_of(entry)
+    for name, data in files.items():
+        manifest.files[name] = Stored(checksums.checksum(data), stamp_of(stored[f"{manifest.folder}/{name}"]))
+    if storage.create(manifest_key(manifest.key), manifest.encoded()):
+        return manifest
+    return require_manifest(storage, manifest.key)

@@ -1,0 +1,98 @@
+"""What a dataset that is not built yet will cost and hold. Nothing is written."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aios_ray import console
+from aios_ray.cache.build.request import DatasetRequest, ListedSource
+from aios_ray.cache.build.tokenize_task import chunks_of, tokenized
+from aios_ray.cache.format import keys
+from aios_ray.cache.format.bundles import load_bundle
+from aios_ray.cache.format.shard import DamagedShard, Shard
+from aios_ray.cache.mixing.shard_stats import stats_of
+from aios_ray.sources import Piece
+from aios_ray.tokenization.engine import Engine
+from aios_ray.tokenization.tokenizer.resolve import resolve
+
+_COUNTS = ("samples", "bad", "rows", "tokens", "trained_tokens")
+_TRIED_PIECES = 3
+_TRIED_SAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Forecast:
+    pieces_stored: int
+    pieces_left: int
+    bytes_left: int
+    rows: int
+    tokens: int
+    trained_tokens: int
+    """These three are estimates, from a few pieces of each source."""
+
+
+def forecast(request: DatasetRequest, max_bad_fraction: float) -> Forecast:
+    stored, trial = request.stored(), _Trial(request)
+    totals: Counter[str] = Counter()
+    left: dict[str, float] = {}
+    for source in request.sources:
+        expected = trial.expect(source)
+        settings, size = source.settings, sum(piece.size for piece in source.pieces)
+        read = min(1, settings.limit / max(expected["samples"], 1)) if settings.limit else 1
+        offset = 0
+        for name, piece in zip(source.names, source.pieces, strict=True):
+            if name not in stored and offset <= read * size:
+                left[name] = piece.size
+            offset += piece.size
+        rows = max(expected["rows"] * read - settings.eval_rows, 0)
+        if expected["bad"] > max_bad_fraction * expected["samples"] or not rows:
+            console.warn(
+                f"{settings.path} will probably stop the job: of about {expected['samples']:,.0f} samples, "
+                f"{expected['bad']:,.0f} are bad, and {rows:,.0f} rows are left to train on. "
+                "`aios prepare` names the cause."
+            )
+        if settings.trained_tokens:
+            share = settings.trained_tokens / max(expected["trained_tokens"], 1)
+        else:
+            share = (settings.rows or rows * (settings.fraction or 1)) / max(expected["rows"], 1)
+        totals.update({name: round(expected[name] * share) for name in ("rows", "tokens", "trained_tokens")})
+    names = {name for source in request.sources for name in source.names}
+    return Forecast(len(names & stored), len(left), int(sum(left.values())), **totals)
+
+
+class _Trial:
+    """Surveys a few pieces: their stored shards, or some of their samples tokenized in memory."""
+
+    def __init__(self, request: DatasetRequest) -> None:
+        self._request = request
+        self._engine: Engine | None = None
+
+    def expect(self, source: ListedSource) -> dict[str, float]:
+        pairs: Sequence[tuple[str, Piece]] = list(zip(source.names, source.pieces, strict=True))
+        tried = pairs[:: -(-len(pairs) // _TRIED_PIECES) or 1]
+        counts = [self._piece(source.recipe, name, piece) for name, piece in tried]
+        scale = sum(piece.size for piece in source.pieces) / max(sum(piece.size for _, piece in tried), 1)
+        return {name: scale * sum(c[name] for c in counts) for name in _COUNTS}
+
+    def _piece(self, recipe: keys.Recipe, name: str, piece: Piece) -> dict[str, float]:
+        storage, key = self._request.storage, keys.shard_key(recipe.name, name)
+        with suppress(DamagedShard):
+            shard = Shard.decoded(storage.find(key), storage.url(key), name, tokens=False)
+            if shard.header.units is not None:
+                return self._counts(shard, 1)
+        if self._engine is None:
+            bundle = load_bundle(storage, recipe.tokenizer) or resolve(self._request.tokenizer)
+            self._engine = Engine(bundle, recipe.train_on, fast=recipe.engine == "auto")
+        chunk = next(chunks_of(piece, recipe))
+        every = len(chunk.samples) // _TRIED_SAMPLES + 1
+        some = chunk._replace(samples=chunk.samples[::every], places=chunk.places[::every])
+        chunks = 1 if chunk.units is not None else max(piece.size / chunk.characters, 1)
+        return self._counts(
+            tokenized(self._engine, some, name, piece),
+            chunks * len(chunk.samples) / max(len(some.samples), 1),
+        )
+
+    def _counts(self, shard: Shard, scale: float) -> dict[str, float]:
+        found = stats_of(shard, self._request.choice)
+        return {name: scale * getattr(found, name) for name in _COUNTS}

@@ -1,0 +1,123 @@
+"""What a job asks of the cache, worked out from a listing of its sources and its tokenizer's files."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from aios_ray.cache.format import keys
+from aios_ray.cache.format.manifest import DamagedManifest, Manifest, load_manifest
+from aios_ray.cache.mixing.selection import Choice, LengthRule
+from aios_ray.cache.read.provenance import parts_by_name
+from aios_ray.job import Job, Source
+from aios_ray.sources import Part, Piece, list_pieces, reader_options
+from aios_ray.sources.reader import warn_of_absent_columns
+from aios_ray.storage import Storage, open_storage
+from aios_ray.tasks import RunTasks, run_directly
+from aios_ray.tokenization.tokenized import TRANSFORM_VERSION
+from aios_ray.tokenization.tokenizer.spec import TokenizerSpec, find_tokenizer
+
+_COUNTED_BYTES = 512 << 20
+"""Beyond this much input, duplicates are counted among a share of the hashes, so that memory stays flat."""
+
+
+@dataclass(frozen=True)
+class ListedSource:
+    settings: Source
+    recipe: keys.Recipe
+    pieces: list[Piece]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return keys.shard_names(self.recipe, self.pieces)
+
+    @cached_property
+    def content(self) -> str:
+        """A digest of the raw data alone."""
+        return keys.digest([piece.identity for piece in self.pieces])
+
+
+@dataclass(frozen=True)
+class DatasetRequest:
+    storage: Storage
+    tokenizer: TokenizerSpec
+    sources: list[ListedSource]
+    rule: LengthRule
+    seed: int
+
+    @cached_property
+    def key(self) -> str:
+        return keys.dataset_key(
+            [(source.names, source.settings) for source in self.sources], self.seed, self.rule
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What enters the key beside the sources, by the names that explain a miss."""
+        recipe = self.sources[0].recipe
+        return {
+            **self.tokenizer.content,
+            "train_on": recipe.train_on,
+            "engine": recipe.engine,
+            "transform_version": recipe.transform_version,
+            "max_seq_length": self.rule.max_seq_length,
+            "overlong": self.rule.overlong,
+            "seed": self.seed,
+        }
+
+    @cached_property
+    def choice(self) -> Choice:
+        """All rows of a shard under the length rule."""
+        size = sum(piece.size for s in self.sources if not s.settings.limit for piece in s.pieces)
+        return Choice(self.rule, counted_share=size // _COUNTED_BYTES + 1)
+
+    @cached_property
+    def parts(self) -> dict[str, Part]:
+        return parts_by_name(piece for source in self.sources for piece in source.pieces)
+
+    def warn_of_absent_columns(self) -> None:
+        """It reads some data, so it is not for a hit."""
+        for source in self.sources:
+            warn_of_absent_columns(source.settings, source.pieces[0])
+
+    def stored_manifest(self) -> Manifest | None:
+        """A damaged one counts as a miss."""
+        try:
+            return load_manifest(self.storage, self.key)
+        except DamagedManifest:
+            return None
+
+    def stored(self) -> set[str]:
+        """The names of the pieces whose first shard is in the storage."""
+        return {
+            match[1]
+            for recipe in {source.recipe.name for source in self.sources}
+            for entry in self.storage.entries(f"shards/{recipe}")
+            if (match := keys.SHARD_KEY.fullmatch(entry.key)) and not match[2]
+        }
+
+
+def request_of(job: Job, run_tasks: RunTasks = run_directly, dry_run: bool = False) -> DatasetRequest:
+    # The tokenizer comes first: a wrong name should stop the job before any file is moved into blocks.
+    trusted = bool(job.model and job.model.trust_remote_code)
+    tokenizer = find_tokenizer(*job.tokenizer_origin, job.tokenizer, trusted)
+    data = job.data
+
+    def listed(source: Source) -> ListedSource:
+        reader, engine = reader_options(source), job.tokenizer.engine
+        pieces = list_pieces(
+            source,
+            auto_preprocess=data.auto_preprocess,
+            dry_run=dry_run,
+            storage=job.storage,
+            run_tasks=run_tasks,
+        )
+        return ListedSource(
+            source, keys.Recipe(tokenizer.digest, reader, data.train_on, engine, TRANSFORM_VERSION), pieces
+        )
+
+    # Directories first, since making their blocks moves files that another source may name.
+    directories = {n: listed(source) for n, source in enumerate(data.sources) if Path(source.path).is_dir()}
+    sources = [directories.get(n) or listed(source) for n, source in enumerate(data.sources)]
+    rule = LengthRule(data.max_seq_length, data.overlong)
+    return DatasetRequest(open_storage(job.storage), tokenizer, sources, rule, data.seed)

@@ -1,0 +1,145 @@
+"""The one fused step: read a piece, tokenize it, write its shards. Only a summary comes back."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count, islice
+from typing import TYPE_CHECKING, NamedTuple
+
+from aios_ray.cache.format import keys
+from aios_ray.cache.format.bundles import load_bundle
+from aios_ray.cache.format.shard import DamagedShard, Header, Shard
+from aios_ray.cache.mixing.selection import Choice
+from aios_ray.cache.mixing.shard_stats import ShardStats, stats_of
+from aios_ray.errors import AiosError
+from aios_ray.job.data import TrainOn
+from aios_ray.sources import Piece, PieceReader
+from aios_ray.sources.samples import Conversation, Sample
+from aios_ray.storage import Storage, open_storage
+from aios_ray.tokenization.tokenized import TRANSFORM_VERSION, SampleError
+
+if TYPE_CHECKING:
+    from aios_ray.tokenization.engine import Engine
+
+SHARD_CHARACTERS = 20 << 20
+"""A shard ends once its samples reach this size. Shard names depend on it, so it is part of the transform."""
+_SAMPLE_CHARACTERS = 64
+"""Counted for each sample, which bounds the number of tiny ones."""
+
+
+class PieceSpec(NamedTuple):
+    recipe: keys.Recipe
+    name: str
+    piece: Piece
+    limit: int | None = None
+    """Stop after the shard that holds this many samples."""
+
+
+class ShardResult(NamedTuple):
+    header: Header
+    survey: ShardStats
+    engine: str
+    """The state of the engine that built it. Empty if the shard was there already."""
+
+
+class Chunk(NamedTuple):
+    samples: list[Sample]
+    places: list[tuple[int, int]]
+    units: list[int] | None
+    """Given with a piece's last chunk."""
+    characters: int
+
+
+@dataclass(frozen=True)
+class TokenizeTask:
+    storage: str
+    sentinel: str
+    """A file that the driver has just written. A worker that does not see it has another disk."""
+    choice: Choice
+
+    def __call__(self, task: PieceSpec) -> list[ShardResult]:
+        storage = reached_storage(self.storage, self.sentinel)
+        recipe_name, left = task.recipe.name, task.limit
+        chunks, position = chunks_of(task.piece, task.recipe), 0  # Nothing is read unless a shard is missing.
+        made = []
+        for number in count():
+            name = keys.numbered(task.name, number)
+            key = keys.shard_key(recipe_name, name)
+            data, shard, engine = storage.find(key), None, ""
+            with suppress(DamagedShard):
+                shard = Shard.decoded(data, storage.url(key), name, tokens=False)
+            if shard is None:
+                chunk, position = next(islice(chunks, number - position, None)), number + 1
+                tokenizer = _engine(self.storage, task.recipe)
+                shard, engine = tokenized(tokenizer, chunk, name, task.piece), tokenizer.state
+                (storage.create if data is None else storage.put)(key, shard.encoded())
+            made.append(ShardResult(shard.header, stats_of(shard, self.choice), engine))
+            left = None if left is None else left - made[-1].survey.samples
+            if shard.header.units is not None or (left is not None and left <= 0):
+                break
+        return made
+
+
+def chunks_of(piece: Piece, recipe: keys.Recipe) -> Iterator[Chunk]:
+    """The samples of each of the piece's shards. There is always one, if only an empty one."""
+    reader = PieceReader(piece, recipe.reader)
+    samples: list[Sample] = []
+    places: list[tuple[int, int]] = []
+    size = 0
+    for part, place, sample in reader:
+        if size >= SHARD_CHARACTERS:
+            yield Chunk(samples, places, None, size)
+            samples, places, size = [], [], 0
+        samples.append(sample)
+        places.append((part, place))
+        size += _SAMPLE_CHARACTERS + _characters(sample)
+    yield Chunk(samples, places, list(reader.units), size)
+
+
+def tokenized(engine: "Engine", chunk: Chunk, name: str, piece: Piece) -> Shard:
+    try:
+        return Shard.of(name, engine.tokenize(chunk.samples), chunk.places, chunk.units)
+    except SampleError as error:
+        raise AiosError(f"Cannot tokenize {piece.parts[0].name}: {error}") from error
+
+
+def _characters(sample: Sample) -> int:
+    if not isinstance(sample, Conversation):
+        return len(sample) if isinstance(sample, str) else 0
+    size = len(str(sample.tools)) if sample.tools else 0
+    for message in sample.messages:
+        size += len(message["content"]) if len(message) == 2 else len(str(message))
+    return size
+
+
+@lru_cache(maxsize=8)
+def reached_storage(location: str, sentinel: str) -> Storage:
+    storage = open_storage(location)
+    if storage.head(sentinel) is None:
+        raise AiosError(
+            f"A worker does not see the storage {location} as this process does. Set `storage` to an "
+            "object store, or to a directory that every node mounts at the same path."
+        )
+    return storage
+
+
+def _engine(location: str, recipe: keys.Recipe) -> "Engine":
+    if recipe.transform_version != TRANSFORM_VERSION:
+        raise AiosError(
+            f"These shards need transform version {recipe.transform_version}, but a worker's aios-ray has "
+            f"{TRANSFORM_VERSION}. Use the same release of aios-ray everywhere."
+        )
+    return _loaded_engine(location, recipe.tokenizer, recipe.train_on, recipe.engine)
+
+
+@lru_cache(maxsize=2)
+def _loaded_engine(location: str, digest: str, train_on: TrainOn, engine: str) -> "Engine":
+    """Loading takes longer than a piece does, so a worker keeps it."""
+    from aios_ray.tokenization.engine import Engine
+
+    storage = open_storage(location)
+    bundle = load_bundle(storage, digest)
+    if bundle is None:
+        raise AiosError(f"The tokenizer {storage.url(keys.bundle_key(digest))} is damaged. Run this again.")
+    return Engine(bundle, train_on, fast=engine == "auto")

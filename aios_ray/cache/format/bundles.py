@@ -1,0 +1,43 @@
+"""The tokenizer bundle in the storage. The first one stored serves everybody, whatever their transformers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from aios_ray.cache.format import checksums, keys
+from aios_ray.storage import Storage
+from aios_ray.tokenization.tokenizer.bundle import Bundle
+from aios_ray.tokenization.tokenizer.spec import TokenizerSpec
+
+
+def load_bundle(storage: Storage, digest: str) -> Bundle | None:
+    """None if it is missing or damaged."""
+    data = storage.find(keys.bundle_key(digest))
+    return Bundle.unpacked(data) if data and checksums.is_intact(data) else None
+
+
+def store_bundle(storage: Storage, digest: str, bundle: Bundle) -> Bundle:
+    """Returns the bundle that is stored now, which is another builder's if that one came first."""
+    data = checksums.fill_in(bundle.packed(comment=checksums.PLACEHOLDER))
+    if not storage.create(keys.bundle_key(digest), data):
+        if first := load_bundle(storage, digest):
+            return first
+        storage.put(keys.bundle_key(digest), data)
+    return bundle
+
+
+def ensure_bundle(storage: Storage, spec: TokenizerSpec) -> Bundle:
+    with ensuring_bundle(storage, spec) as bundle:
+        return bundle()
+
+
+@contextmanager
+def ensuring_bundle(storage: Storage, spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
+    """Gives a function that waits until the bundle is in the storage, and returns it."""
+    if stored := load_bundle(storage, spec.digest):
+        yield lambda: stored
+        return
+    from aios_ray.tokenization.tokenizer.resolve import resolving
+
+    with resolving(spec) as resolved:
+        yield cache(lambda: store_bundle(storage, spec.digest, resolved()))

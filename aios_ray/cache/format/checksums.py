@@ -1,0 +1,41 @@
+"""A checksum inside the file that it covers, so that damage shows even where no manifest names the file."""
+
+import xxhash
+
+from aios_ray.errors import AiosError
+
+_LABEL = "aios-seal:"
+_ZEROS = "0" * 32
+
+PLACEHOLDER = _LABEL + _ZEROS
+"""Put this text into a file, after all that comes from users, and `sealed` fills it in."""
+
+
+class NewerFormat(AiosError):
+    """Never taken for damage, so never replaced."""
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def fill_in(data: bytes) -> bytes:
+    start = data.rindex(PLACEHOLDER.encode()) + len(_LABEL)
+    return data[:start] + checksum(data).encode() + data[start + len(_ZEROS) :]
+
+
+def is_intact(data: bytes) -> bool:
+    start = data.rfind(_LABEL.encode()) + len(_LABEL)
+    end = start + len(_ZEROS)
+    state = xxhash.xxh3_128(memoryview(data)[:start])
+    state.update(_ZEROS.encode())
+    state.update(memoryview(data)[end:])
+    return state.hexdigest().encode() == data[start:end]
+
+
+def refuse_newer(what: str, found: int, known: int) -> None:
+    if found > known:
+        raise NewerFormat(
+            f"{what} has format {found}, from a newer aios-ray; this one reads up to format {known}. "
+            "Upgrade aios-ray."
+        )

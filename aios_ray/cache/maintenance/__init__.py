@@ -1,0 +1,1 @@
+"""Listing, verifying, repairing and removing what the cache holds."""

@@ -1,0 +1,163 @@
+"""`rm` and `gc`: removing datasets, and then whatever no manifest and no running build needs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from aios_ray import console
+from aios_ray.cache.build import leases
+from aios_ray.cache.format import keys
+from aios_ray.cache.format.manifest import MANIFEST, no_dataset
+from aios_ray.cache.maintenance.inventory import shared_files, stored_datasets
+from aios_ray.errors import AiosError
+from aios_ray.storage import Entry, Storage
+from aios_ray.storage.directory import PARTIAL_SUFFIX
+from aios_ray.storage.lease import ABANDONED_SECONDS, Lease
+
+Pinned = Callable[[], Mapping[str, Sequence[str]]]
+"""Gives the keys of the datasets that unfinished runs need, each with the names of those runs."""
+
+_DELETED_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class Removal:
+    datasets: list[str]
+    shards: int
+    files: int
+    bytes: int
+    bytes_left: int
+    spared: dict[str, str]
+    """Datasets that were due, and who needs them."""
+    dry_run: bool
+
+
+@dataclass(frozen=True)
+class _Dataset:
+    files: list[Entry]
+    needs: frozenset[str]
+    last_used: float
+
+
+def remove(storage: Storage, wanted: Collection[str], pinned: Pinned) -> Removal:
+    """Remove these datasets, and those of their shards that nothing else needs."""
+    with _sweep(storage, pinned, dry_run=False) as sweep:
+        for key in wanted:
+            if key not in sweep.datasets:
+                raise no_dataset(storage, key)
+            if key in sweep.in_use:
+                raise AiosError(
+                    f"Dataset {key} is needed by {sweep.in_use[key]}. Finish or remove that first."
+                )
+        theirs = [name for key in wanted for name in sweep.datasets[key].needs]
+        for key in wanted:
+            sweep.drop(key)
+        for key in sweep.unreadable:
+            console.warn(f"no shard is removed, because dataset {key} is unreadable and may need any.")
+        return sweep.finish([] if sweep.unreadable else theirs, [])
+
+
+def collect(
+    storage: Storage,
+    pinned: Pinned,
+    older_than: float | None = None,
+    max_bytes: int | None = None,
+    dry_run: bool = False,
+) -> Removal:
+    """Remove what nothing needs, and datasets unused for `older_than` seconds.
+
+    Then remove the least recently used, until the rest fit in `max_bytes`.
+    """
+    with _sweep(storage, pinned, dry_run) as sweep:
+        for key, problem in sweep.unreadable.items():
+            raise AiosError(f"Nothing was removed, because what dataset {key} needs is unknown. {problem}")
+        for key, dataset in sorted(sweep.datasets.items(), key=lambda item: item[1].last_used):
+            unfinished = not dataset.needs
+            stale = older_than is not None and sweep.now - dataset.last_used >= older_than
+            if unfinished or stale or (max_bytes is not None and sweep.needed_bytes > max_bytes):
+                sweep.drop(key)
+        return sweep.finish(sweep.shared, sweep.leftovers)
+
+
+@contextmanager
+def _sweep(storage: Storage, pinned: Pinned, dry_run: bool) -> Iterator["_Sweep"]:
+    if dry_run:
+        yield _Sweep(storage, pinned, None)
+    else:
+        with leases.holding(storage, leases.GC, {"doing": "removing unused files"}) as lease:
+            yield _Sweep(storage, pinned, lease)
+
+
+class _Sweep:
+    """One look at the cache, and the removals decided on it. New builds wait for `lease` meanwhile."""
+
+    def __init__(self, storage: Storage, pinned: Pinned, lease: Lease | None) -> None:
+        self._storage, self._lease = storage, lease
+        own_file = storage.head(lease.ticket.key) if lease else None
+        self.now = own_file.modified if own_file else time.time()
+        # Builds first, manifests after: a builder writes its manifest before it returns its lease.
+        builds, self.leftovers = leases.running_builds(storage, self.now)
+        self.in_use = {key: f"the unfinished run {', '.join(names)}" for key, names in pinned().items()}
+        self.in_use |= {build.dataset: "a running build" for build in builds}
+        self.datasets: dict[str, _Dataset] = {}
+        self.unreadable: dict[str, AiosError] = {}
+        for stored in stored_datasets(storage):
+            manifest = stored.manifest
+            needs = [keys.bundle_key(manifest.tokenizer), *manifest.shards()] if manifest else []
+            self.datasets[stored.key] = _Dataset(stored.files, frozenset(needs), stored.last_used)
+            if stored.problem:
+                self.unreadable[stored.key] = stored.problem
+
+        self.shared = shared_files(storage)
+        building = {name for build in builds for name in (build.tokenizer, *build.pieces)}
+        self._users = Counter(name for dataset in self.datasets.values() for name in dataset.needs)
+        self._users.update(key for key, entry in self.shared.items() if self._is_being_made(entry, building))
+        self.needed_bytes = sum(entry.size for key, entry in self.shared.items() if self._users[key])
+        self.needed_bytes += sum(entry.size for dataset in self.datasets.values() for entry in dataset.files)
+        self._dropped: dict[str, _Dataset] = {}
+        self._spared: dict[str, str] = {}
+
+    def _is_being_made(self, entry: Entry, building: set[str]) -> bool:
+        if entry.key.endswith(PARTIAL_SUFFIX):
+            return self.now - entry.modified < ABANDONED_SECONDS
+        return keys.first_of(entry.key.rpartition("/")[2].partition(".")[0]) in building
+
+    def drop(self, key: str) -> None:
+        if key in self.in_use:
+            self._spared[key] = self.in_use[key]
+            return
+        dataset = self._dropped[key] = self.datasets.pop(key)
+        self.unreadable.pop(key, None)
+        self._users.subtract(dataset.needs)
+        freed = [self.shared[name] for name in dataset.needs if name in self.shared and not self._users[name]]
+        self.needed_bytes -= sum(entry.size for entry in [*dataset.files, *freed])
+
+    def finish(self, candidates: Collection[str], leftovers: list[Entry]) -> Removal:
+        """Delete the dropped datasets, those `candidates` that nothing needs, and `leftovers`."""
+        own = [entry for dataset in self._dropped.values() for entry in dataset.files]
+        manifests = [entry for entry in own if entry.key.endswith(f"/{MANIFEST}")]
+        unneeded = [
+            self.shared[key] for key in set(candidates) if key in self.shared and not self._users[key]
+        ]
+        rest = list({*own, *unneeded, *leftovers}.difference(manifests))
+        # Manifests go first, so that a kill leaves no dataset that lacks its files.
+        for entries in (manifests, rest) if self._lease else ():
+            self._delete(entries)
+        return Removal(
+            datasets=[entry.key.split("/")[1] for entry in manifests],
+            shards=sum(bool(keys.SHARD_KEY.fullmatch(entry.key)) for entry in unneeded),
+            files=len(manifests) + len(rest),
+            bytes=sum(entry.size for entry in [*manifests, *rest]),
+            bytes_left=self.needed_bytes,
+            spared=self._spared,
+            dry_run=self._lease is None,
+        )
+
+    def _delete(self, entries: list[Entry]) -> None:
+        assert self._lease
+        for first in range(0, len(entries), _DELETED_AT_ONCE):
+            if not self._lease.ticket.holds(self._storage):
+                raise AiosError("This took so long that a build went ahead, so it stopped. Run it again.")
+            self._storage.delete(entry.key for entry in entries[first : first + _DELETED_AT_ONCE])

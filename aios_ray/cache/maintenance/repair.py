@@ -1,0 +1,122 @@
+"""Making a dataset's damaged files again. The manifest stays, and the new files must match it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from aios_ray import console
+from aios_ray.cache.build import leases
+from aios_ray.cache.build.builder import statistics_file
+from aios_ray.cache.build.request import DatasetRequest
+from aios_ray.cache.build.sharding import ShardCounts, run_pieces
+from aios_ray.cache.build.tokenize_task import PieceSpec, TokenizeTask
+from aios_ray.cache.format import checksums, keys
+from aios_ray.cache.format.bundles import ensure_bundle, load_bundle, store_bundle
+from aios_ray.cache.format.manifest import (
+    HELD_OUT,
+    STATISTICS,
+    TOKENIZER,
+    Manifest,
+    SourceEntry,
+    manifest_key,
+)
+from aios_ray.cache.format.shard import DamagedShard
+from aios_ray.cache.maintenance.health import find_damage
+from aios_ray.cache.mixing.selection import Choice
+from aios_ray.cache.read.dataset import PREPARE_AGAIN, Dataset
+from aios_ray.errors import AiosError
+from aios_ray.job import Source
+from aios_ray.sources import Piece, list_pieces
+from aios_ray.storage import Storage
+from aios_ray.tasks import RunTasks
+from aios_ray.tokenization.tokenizer.bundle import Bundle
+
+_NO_HASHES = 2**63
+
+
+def repair(
+    storage: Storage,
+    manifest: Manifest,
+    damage: Sequence[str],
+    run_tasks: RunTasks,
+    request: DatasetRequest | None = None,
+) -> tuple[list[str], ShardCounts]:
+    """Returns what is still damaged. Without `request`, the sources are looked for where they were."""
+    console.warn(f"{storage.url(damage[0])}{_others(damage)} missing or damaged. Repairing.")
+    status: dict[str, Any] = {"doing": "repairing"}
+    names = {keys.first_of(shard.name) for source in manifest.sources for shard in source.shards}
+    tally = ShardCounts()
+    with leases.building(storage, manifest.key, manifest.tokenizer, names, status) as sentinel:
+        bundle = _bundle(storage, manifest, request)
+        known = {f"{TOKENIZER}/{name}": data for name, data in bundle.files.items()} if bundle else {}
+        for name, data in (known | {STATISTICS: statistics_file(manifest.statistics)}).items():
+            key = f"{manifest.folder}/{name}"
+            if key in damage and checksums.checksum(data) == manifest.files[name].checksum:
+                storage.put(key, data)
+        shards = manifest.shards()
+        broken = {keys.first_of(shards[key].name) for key in damage if key in shards}
+        tasks = [
+            task
+            for number, source in enumerate(manifest.sources)
+            for task in _tasks(storage, source, broken, request.sources[number].pieces if request else None)
+        ]
+        if bundle and tasks:
+            step = TokenizeTask(storage.uri, sentinel, Choice(manifest.rule, counted_share=_NO_HASHES))
+            run_pieces(step, tasks, set(), run_tasks, tally, status)
+        tally.reused = len(shards) - tally.built
+        left = find_damage(storage, manifest, thorough=False, also=damage)
+        if left == [manifest_key(manifest.key)]:  # It was removed after the caller read it.
+            storage.create(left.pop(), manifest.encoded())
+        return left, tally
+
+
+def beyond_repair(storage: Storage, manifest: Manifest, damage: Sequence[str]) -> DamagedShard:
+    if list(damage) == [f"{manifest.folder}/{HELD_OUT}"]:
+        return DamagedShard(f"{storage.url(damage[0])} is missing or damaged. {PREPARE_AGAIN}")
+    return DamagedShard(
+        f"{storage.url(damage[0])}{_others(damage)} missing or damaged, and the same rows cannot be made "
+        f"from the sources that are at hand. Bring the raw data back, or run `aios cache rm {manifest.key}` "
+        "and prepare the dataset again."
+    )
+
+
+def _others(damage: Sequence[str]) -> str:
+    return f" and {console.count(len(damage) - 1, 'other file')} are" if len(damage) > 1 else " is"
+
+
+def _bundle(storage: Storage, manifest: Manifest, request: DatasetRequest | None) -> Bundle | None:
+    """The stored bundle and the dataset's tokenizer folder are copies, so either restores the other."""
+    if stored := load_bundle(storage, manifest.tokenizer):
+        return stored
+    with suppress(DamagedShard):
+        files = {
+            path.name: path.read_bytes() for path in Dataset(storage, manifest).tokenizer_folder().iterdir()
+        }
+        return store_bundle(storage, manifest.tokenizer, Bundle(files, manifest.facts))
+    return ensure_bundle(storage, request.tokenizer) if request else None
+
+
+def _tasks(
+    storage: Storage, source: SourceEntry, broken: set[str], pieces: list[Piece] | None
+) -> list[PieceSpec]:
+    if broken.isdisjoint(keys.first_of(shard.name) for shard in source.shards):
+        return []
+    if pieces is None:
+        try:
+            settings = Source.model_validate(source.settings)
+            # As a job with and one without `auto_preprocess` would list it: one of them made the dataset.
+            pieces = [
+                piece
+                for blocks in (True, False)
+                for piece in list_pieces(settings, auto_preprocess=blocks, dry_run=True, storage=storage.uri)
+            ]
+        except (AiosError, ValidationError):
+            return []
+    named = zip(keys.shard_names(source.recipe, pieces), pieces, strict=True)
+    return [
+        PieceSpec(source.recipe, name, piece, source.settings.get("limit"))
+        for name, piece in named
+        if name in broken
+    ]

@@ -1,0 +1,1 @@
+"""Where tasks run: in this process, on a pool of processes, or on Ray Data."""

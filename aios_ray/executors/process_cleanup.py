@@ -1,0 +1,55 @@
+"""Ending the processes that a start of Ray has left, also those whose parent is gone."""
+
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+_VARIABLE = "_AIOS_STARTED_BY"
+_PATIENCE_SECONDS = 5.0
+
+
+class ProcessCleanup:
+    """The processes that this one starts from now on.
+
+    Descent misses the orphans of a raylet that was stopped as it started. A mark in the environment finds
+    those, but not Ray's workers, whose titles overwrite it. So both count.
+    """
+
+    def __init__(self) -> None:
+        self._mark = secrets.token_hex(16)
+        self._earlier = {psutil.Process(), *psutil.Process().children(recursive=True)}
+
+    @contextmanager
+    def marking(self) -> Iterator[None]:
+        os.environ[_VARIABLE] = self._mark
+        try:
+            yield
+        finally:
+            del os.environ[_VARIABLE]
+
+    @contextmanager
+    def ended_after(self) -> Iterator[None]:
+        """Whatever happens inside may orphan some, so they are noted before it."""
+        found = set(psutil.Process().children(recursive=True)) - self._earlier
+        try:
+            yield
+        finally:
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while (found := self._alive(found)) and time.monotonic() < deadline:
+                for process in found:
+                    with suppress(psutil.Error):
+                        process.kill()
+                psutil.wait_procs(found, timeout=0.1)
+
+    def _alive(self, known: set[psutil.Process]) -> set[psutil.Process]:
+        alive = set()
+        for process in set(psutil.process_iter()) - self._earlier:
+            with suppress(psutil.Error):
+                is_ours = process in known or process.environ().get(_VARIABLE) == self._mark
+                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.add(process)
+        return alive

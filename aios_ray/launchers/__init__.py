@@ -1,0 +1,1 @@
+"""Starting training workers, and restarting them. `protocol.py` says what a launcher does."""

@@ -1,0 +1,89 @@
+"""A training worker on the driver's own machine. It runs the calls that come on its standard input."""
+
+import gc
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from aios_ray.errors import AiosError
+
+if TYPE_CHECKING:
+    from aios_ray.runs.worker_spec import WorkerSpec
+
+_told_to_leave = threading.Event()
+
+
+def import_training() -> None:
+    """Without the collector, whose passes over torch's many lasting objects take a third of the time."""
+    gc.disable()
+    try:
+        import aios_ray.training.worker  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def find_gpus(kind: str) -> tuple[int, int]:
+    """How many GPUs the setting `train.device` gives, and the bytes of the first."""
+    from aios_ray.training.meter import gpu_bytes, gpu_count
+    from aios_ray.training.parallel.context import device_for
+
+    device = device_for(kind, 0)
+    return (gpu_count(), gpu_bytes(device)) if device.type == "cuda" else (0, 0)
+
+
+def take_part(worker_spec: "WorkerSpec", rank: int, size: int, kind: str, threads: int, meeting: str) -> None:
+    from aios_ray.training.failures import explained
+    from aios_ray.training.parallel.context import device_for, join, local_rendezvous, use_threads
+    from aios_ray.training.worker import work
+
+    seconds = 60 * worker_spec.job.train.hang_timeout_minutes
+    with explained(worker_spec.job):
+        use_threads(threads)
+        group = join(device_for(kind, rank), seconds, local_rendezvous(meeting, size, seconds), rank, size)
+    work(worker_spec, group, _told_to_leave.is_set)
+
+
+def serve() -> None:
+    """Answer each call with its result or its failure, until the driver ends this process or is gone."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the driver too, which has us save first.
+    signal.signal(signal.SIGTERM, lambda *_: _told_to_leave.set())
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(calls,), daemon=True).start()
+    failure = _outcome(import_training)
+    while True:
+        call = calls.get()
+        pickle.dump(failure or _outcome(partial(_run, call)), answers)
+        answers.flush()
+
+
+def _run(call: bytes) -> object:
+    return pickle.loads(call)()
+
+
+def _outcome(function: Callable[[], object]) -> object:
+    try:
+        return function()
+    except Exception as error:
+        known = isinstance(error, AiosError)
+        failure = error if known else AiosError(f"A training worker cannot start: {error!r}.")
+        failure.add_note(f"In the worker:\n{traceback.format_exc()}")
+        return failure
+
+
+def _listen(calls: queue.SimpleQueue[bytes]) -> None:
+    """Calls stay bytes here, since opening one imports modules that the main thread may be importing."""
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            calls.put(pickle.load(sys.stdin.buffer))
+    os._exit(1)  # The driver was killed. Its run must have no writer left.

@@ -1,0 +1,74 @@
+"""Upkeep of the cache, with what the runs in the same storage need of it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from aios_ray.cache.format.manifest import full_key, no_dataset
+from aios_ray.cache.maintenance import garbage
+from aios_ray.cache.maintenance.garbage import Removal
+from aios_ray.cache.maintenance.health import find_damage
+from aios_ray.cache.maintenance.inventory import StoredDataset, stored_datasets
+from aios_ray.cache.maintenance.repair import beyond_repair, repair
+from aios_ray.executors.executor import Executor
+from aios_ray.runs.maintenance import pinned_datasets
+from aios_ray.storage import Storage
+
+
+def list_datasets(storage: Storage) -> list[dict[str, Any]]:
+    """The most recently used first."""
+    found = [stored.overview() for stored in stored_datasets(storage) if stored.manifest or stored.problem]
+    return sorted(found, key=lambda overview: overview["last_used"], reverse=True)
+
+
+def show_dataset(storage: Storage, key: str) -> dict[str, Any]:
+    stored = _named(storage, key)
+    if stored.manifest is None:
+        raise stored.problem or no_dataset(storage, key)
+    return stored.overview() | {
+        "uri": storage.url(stored.manifest.folder),
+        "unfinished_runs": pinned_datasets(storage).get(stored.key, []),
+        "statistics": stored.manifest.statistics,
+    }
+
+
+def verify_datasets(storage: Storage, keys: Sequence[str], mend: bool) -> list[dict[str, Any]]:
+    """Read every byte of these datasets, or of all. With `mend`, make damaged files again."""
+    reports = []
+    with Executor() as executor:
+        for stored in [_named(storage, key) for key in keys] or stored_datasets(storage):
+            manifest, error = stored.manifest, stored.problem
+            found = left = find_damage(storage, manifest, thorough=True) if manifest else []
+            if manifest and found and mend:
+                left, _ = repair(storage, manifest, found, executor.run_tasks)
+                error = beyond_repair(storage, manifest, left) if left else None
+            if manifest or error:
+                reports.append(
+                    {
+                        "key": stored.key,
+                        "ok": not (left or error),
+                        "damaged": [storage.url(key) for key in left],
+                        "repaired": [storage.url(key) for key in sorted(set(found) - set(left))],
+                        "error": error and str(error),
+                    }
+                )
+    return reports
+
+
+def remove_datasets(storage: Storage, keys: Sequence[str]) -> Removal:
+    return garbage.remove(
+        storage, {full_key(storage, key) for key in keys}, partial(pinned_datasets, storage)
+    )
+
+
+def collect_garbage(
+    storage: Storage, older_than: float | None, max_bytes: int | None, dry_run: bool
+) -> Removal:
+    return garbage.collect(storage, partial(pinned_datasets, storage), older_than, max_bytes, dry_run)
+
+
+def _named(storage: Storage, key: str) -> StoredDataset:
+    stored = next(stored_datasets(storage, only=full_key(storage, key)), None)
+    if stored is None or not (stored.manifest or stored.problem):
+        raise no_dataset(storage, key)
+    return stored

@@ -1,0 +1,111 @@
+"""Whether a model fits on its GPUs, said before any is claimed, and what to do when it does not."""
+
+from dataclasses import replace
+
+from aios_ray import console
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job import Job
+from aios_ray.runs.base_model import ModelShape
+from aios_ray.runs.memory import tuning
+from aios_ray.runs.memory.estimate import H100_BYTES, MemoryEstimate, PassSize, Workload
+from aios_ray.runs.metrics import WorkerProgress
+from aios_ray.runs.run import Run
+from aios_ray.runs.worker_spec import Interruption
+
+
+class OutOfMemory(AiosError):
+    """A restart with the same sizes would fail again."""
+
+
+class SteppedDown(Interruption):
+    """Memory ran out, and the next attempt will take less."""
+
+
+def on_gpus(
+    shape: ModelShape, job: Job, max_seq_length: int, steps: int, gpu_bytes: int | None = None
+) -> Workload:
+    """Return the job's workload on `train.workers` GPUs, which are H100s unless more is known."""
+    train = job.train
+    compiled = tuning.compiles(job, shape, max_seq_length, steps, train.workers * tuning.H100_FLOPS)
+    gpu_bytes = int((train.gpu_memory_gb or 0) * 2**30) or gpu_bytes or H100_BYTES
+    return Workload(shape, job, max_seq_length, train.workers, gpu_bytes, compiled)
+
+
+def needed(work: Workload) -> MemoryEstimate:
+    return work.estimate(tuning.fastest_that_fits(work))
+
+
+def check_fit(work: Workload) -> None:
+    """Refuse what cannot fit, and warn of what probably will not."""
+    job, need = work.job, needed(work)
+    has = f"a GPU has {console.size(work.device_bytes)} (set train.gpu_memory_gb if yours differ)"
+    if need.state_bytes > work.device_bytes:
+        ways = [] if job.model and job.model.lora else ["model.lora.rank=16"]
+        sharded = replace(work, job=job.with_train(strategy="fsdp"))
+        enough = next((n for n in range(2, 4097) if _fits(sharded, n)), None)
+        ways.insert(
+            0, "train.strategy=fsdp with " + (f"train.workers={enough} or more" if enough else "more")
+        )
+        raise UsageError(
+            f"The model has about {need.parameters / 1e9:.1f}B parameters. Under {job.train.strategy}, its "
+            f"weights, gradients and optimizer state take {console.size(need.state_bytes)} on each GPU, but "
+            f"{has}. Use {', or '.join(ways)}."
+        )
+    if need.total_bytes > work.device_bytes:
+        console.warn(
+            f"training is estimated to take {console.size(need.total_bytes)} on each GPU, and {has}. "
+            f"{_advice(job)}"
+        )
+
+
+def fewest_workers(work: Workload) -> int:
+    """Return how far the job can shrink: under FSDP, each lost worker's share falls to the others."""
+    if work.job.train.strategy == "ddp":
+        return 1
+    return next((n for n in range(1, work.workers) if _fits(work, n)), work.workers)
+
+
+def out_of_memory(job: Job) -> OutOfMemory:
+    return OutOfMemory(f"A worker ran out of memory. {_advice(job)}")
+
+
+def out_of_host_memory() -> AiosError:
+    """For a worker on a GPU, where smaller passes would free none of it."""
+    return AiosError(
+        "A worker ran out of its machine's own memory, not its GPU's. Checkpoints take 12 bytes of it for "
+        "each trained parameter, divided by the workers. Give the machine more (on Kubernetes, "
+        "gpuWorkers.memory), or use more train.workers on more machines."
+    )
+
+
+def step_down(run: Run, job: Job, workers: int, gpus: bool, failed: WorkerProgress) -> SteppedDown | None:
+    """Have the next attempt take less memory than the failed one. Return None if that cannot help."""
+    if (path := failed.path) is None or failed.exporting:
+        return None
+    size = PassSize(path.micro_batch_sequences, path.recomputed_layers)
+    lower = tuning.lower_limit(run, job, tuning.setup_of(job, workers, gpus), size, path.layers)
+    return lower and SteppedDown(
+        "A worker ran out of memory, so from now on a pass takes at most "
+        f"{console.count(lower.micro_batch_sequences, 'sequence')}, and recomputes at least "
+        f"{lower.recomputed_layers} of {path.layers} layers."
+    )
+
+
+def _advice(job: Job) -> str:
+    """The settings that would lower this job's memory."""
+    train = job.train
+    same_run = [
+        "" if train.micro_batch_sequences in ("auto", 1) else "train.micro_batch_sequences=auto",
+        "" if train.activation_checkpointing else "train.activation_checkpointing=auto",
+        "more train.workers" if train.strategy == "fsdp" else "train.strategy=fsdp on several GPUs",
+    ]
+    new_run = ["a lower data.max_seq_length", "" if job.model and job.model.lora else "model.lora.rank=16"]
+    return (
+        f"These lower it and keep the run: {', '.join(filter(None, same_run))}. "
+        f"These need --restart: {', '.join(filter(None, new_run))}."
+    )
+
+
+def _fits(work: Workload, workers: int) -> bool:
+    work = replace(work, workers=workers)
+    return tuning.fits(work, tuning.fastest_that_fits(work))

@@ -1,0 +1,108 @@
+"""`report.html`: one page that needs no other file, no script and no network."""
+
+import json
+from importlib.resources import files
+from itertools import groupby
+from typing import Any
+
+import jinja2
+
+from aios_ray import console
+from aios_ray.cache.build.statistics import warnings_of
+from aios_ray.cache.read.dataset import Dataset
+from aios_ray.cache.read.decoding import marked_row
+from aios_ray.runs.history import Attempt, read_history
+from aios_ray.runs.maintenance import overview
+from aios_ray.runs.metrics import Metrics, read_metrics
+from aios_ray.runs.reporting import plots
+from aios_ray.runs.run import Run
+from aios_ray.runs.run_spec import RunSpec
+
+_SHOWN_ROWS = 4
+_SHOWN_TOKENS = 600
+
+
+def report(run: Run, pin: RunSpec, dataset: Dataset) -> str:
+    metrics, attempts, statistics = read_metrics(run), read_history(run).attempts, dataset.statistics()
+    # All text is escaped, and what could reorder or hide its neighbours is spelled out.
+    pages = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: console.printable(value) if isinstance(value, str) else value,
+    )
+    pages.filters |= {
+        "grouped": "{:,.0f}".format,
+        "json": lambda value: json.dumps(value, ensure_ascii=False),
+    }
+    page = pages.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"))
+    return page.render(
+        run=overview(run),
+        pin=pin,
+        metrics=metrics,
+        held_out=_held_out(metrics).get("all sources", []),
+        plots=_plots(metrics, attempts),
+        frame=plots,
+        attempts=attempts,
+        statistics=statistics,
+        lengths=_lengths(statistics),
+        warnings=list(warnings_of(statistics)),
+        rows=_rows(dataset),
+    )
+
+
+def _plots(metrics: list[Metrics], attempts: list[Attempt]) -> list[plots.Plot]:
+    restarts = [attempt.resumed_from for attempt in attempts[1:] if attempt.resumed_from is not None]
+
+    def of(title: str, name: str, from_zero: bool = True) -> plots.Plot | None:
+        series = [(entry["step"], entry[name]) for entry in metrics if entry.get(name) is not None]
+        return plots.plot(title, {title: series}, restarts, from_zero)
+
+    drawn = [
+        of("Training loss", "loss", from_zero=False),
+        plots.plot("Held-out loss", _held_out(metrics), restarts),
+        of("Tokens a second", "tokens_per_second"),
+        of("Model FLOPs utilization", "mfu"),
+        of("Gradient norm", "grad_norm"),
+        of("Learning rate", "learning_rate"),
+    ]
+    return [plot for plot in drawn if plot]
+
+
+def _held_out(metrics: list[Metrics]) -> dict[str, plots.Series]:
+    series: dict[str, list[tuple[float, float]]] = {}
+    for entry in metrics:
+        for name, step in [("initial_eval_loss", 0), ("eval_loss", entry["step"])]:
+            if entry.get(name) is not None:
+                by_source = entry[f"{name}_by_source"]
+                for source, loss in {
+                    "all sources": entry[name],
+                    **(by_source if len(by_source) > 1 else {}),
+                }.items():
+                    series.setdefault(source, []).append((step, loss))
+    return dict(series)
+
+
+def _lengths(statistics: dict[str, Any]) -> list[tuple[int, int]]:
+    """Each bound of the histogram with its rows, over all sources."""
+    bins = sorted(
+        (int(bound), n) for s in statistics["sources"] for bound, n in s["length_histogram"].items()
+    )
+    return [(bound, sum(n for _, n in same)) for bound, same in groupby(bins, key=lambda found: found[0])]
+
+
+def _rows(dataset: Dataset) -> list[dict[str, Any]]:
+    """The first row of each source, then rows from further on."""
+    firsts = {segment.source: segment.first_row for segment in reversed(dataset.segments)}
+    spread = [len(dataset) * n // _SHOWN_ROWS for n in range(_SHOWN_ROWS)]
+    shown = []
+    for row in sorted(list(dict.fromkeys([*sorted(firsts.values()), *spread]))[:_SHOWN_ROWS]):
+        tokens = marked_row(dataset, row)
+        runs = groupby(tokens[:_SHOWN_TOKENS], key=lambda token: token[1])
+        shown.append(
+            {
+                "place": dataset.place(row),
+                "runs": [("".join(text for text, _ in run), trained) for trained, run in runs],
+                "hidden": max(0, len(tokens) - _SHOWN_TOKENS),
+            }
+        )
+    return shown

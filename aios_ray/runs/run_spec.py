@@ -1,0 +1,175 @@
+"""`run.json`: all that decides a run's weights. A job that differs in any of it is not the same run."""
+
+import json
+from collections.abc import Iterator
+from importlib.metadata import distributions
+from typing import Any, Literal, cast
+
+import msgspec
+
+from aios_ray.batching.windows import PLAN_VERSION
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job import Job, TrainSettings
+from aios_ray.job.train import LoraSettings
+from aios_ray.runs.base_model import ModelOrigin
+from aios_ray.runs.run import PRECISION, RESULT, RUN_SPEC, Run, encoded, now
+
+FREE_SETTINGS = {
+    *("workers", "min_workers", "device", "strategy", "micro_batch_sequences"),
+    *("activation_checkpointing", "compile", "cpus_per_worker", "gpu_memory_gb"),
+    *("checkpoint_every_steps", "checkpoint_every_minutes", "keep_checkpoints"),
+    *("max_restarts", "hang_timeout_minutes", "wait_for_workers_minutes"),
+    *("eval_every_steps", "trackers", "export_dtype"),
+    *("profile", "on_fallback", "share_compiled_code"),
+}
+"""The `train` settings that may change while a run goes on. All others, and any new one, are pinned."""
+
+Precision = Literal["bf16", "fp32"]
+
+_LIBRARIES = ("aios-ray", "torch", "transformers", "peft")
+
+
+class RunSpec(msgspec.Struct, frozen=True):
+    dataset_key: str
+    model: ModelOrigin
+    plan_version: int
+    lora: dict[str, Any] | None
+    train: dict[str, Any]
+    """Like `lora`, as resolved. Only `precision` can be `auto`, until the workers have pinned theirs."""
+    data: dict[str, Any]
+    """The settings that made the dataset. Only its key is compared; these explain a difference."""
+    versions: dict[str, str]
+    created: str
+
+    def __post_init__(self) -> None:
+        """Refuse a pin that lacks a setting: today's default need not be what the run trained with."""
+        lacking = [
+            f"train.{n}" for n in TrainSettings.model_fields.keys() - FREE_SETTINGS - self.train.keys()
+        ]
+        if self.lora is not None:
+            lacking += [f"model.lora.{name}" for name in LoraSettings.model_fields.keys() - self.lora.keys()]
+        if lacking:
+            raise ValueError(f"it lacks {', '.join(sorted(lacking))}")
+
+    @property
+    def lora_settings(self) -> LoraSettings | None:
+        return None if self.lora is None else LoraSettings(**self.lora)
+
+    def settings(self) -> dict[str, Any]:
+        """The pinned settings under their dotted names."""
+        return dict(_flat({"model": {"lora": self.lora}, "train": self.train}))
+
+
+class PinnedPrecision(msgspec.Struct, frozen=True):
+    """What `precision: auto` came to on the run's first workers. The driver cannot see their devices."""
+
+    precision: Precision
+
+
+def pin_run(run: Run, job: Job, model: ModelOrigin, dataset_key: str) -> RunSpec:
+    lora, train = _resolved(job)
+    new = RunSpec(dataset_key, model, PLAN_VERSION, lora, train, _data(job), library_versions(), now())
+    if not run.storage.create(run.key(RUN_SPEC), encoded(new)):
+        raise AiosError(f"Another job has just started the run {run.name}. Give this one another `name`.")
+    return new
+
+
+def read_run_spec(run: Run) -> RunSpec | None:
+    """Return the run's pin, with the precision that its workers have pinned in place of `auto`."""
+    pinned = run.read(RUN_SPEC, RunSpec)
+    if pinned and pinned.train["precision"] == "auto" and (stored := run.read(PRECISION, PinnedPrecision)):
+        return msgspec.structs.replace(pinned, train=pinned.train | {"precision": stored.precision})
+    return pinned
+
+
+def pinned_precision(run: Run, pinned: RunSpec, resolved_here: Precision) -> Precision:
+    """Return the precision that the run computes in, pinning `resolved_here` if it has none yet.
+
+    Every worker calls this by itself. The record is put only if absent, so all get the same answer.
+    """
+    if pinned.train["precision"] != "auto":
+        return cast(Precision, pinned.train["precision"])
+    while (stored := run.read(PRECISION, PinnedPrecision)) is None:
+        run.storage.create(run.key(PRECISION), encoded(PinnedPrecision(resolved_here)))
+    return stored.precision
+
+
+def as_pinned(job: Job, pinned: RunSpec) -> Job:
+    """Return the job with the run's precision in place of `auto`, so that memory is estimated for that."""
+    return job.with_train(precision=pinned.train["precision"]) if job.train.precision == "auto" else job
+
+
+def check_settings(run: Run, pinned: RunSpec, job: Job, model: ModelOrigin) -> None:
+    lora, train = _resolved(as_pinned(job, pinned))
+    if pinned.train["precision"] == "auto" and not run.storage.head(run.key(RESULT)):
+        train["precision"] = "auto"  # No step has been kept, so the next workers may pin any.
+    differences = _differences(pinned.settings(), dict(_flat({"model": {"lora": lora}, "train": train})))
+    if (pinned.model.commit, pinned.model.fingerprint) != (model.commit, model.fingerprint):
+        differences.append(f"the model: was {pinned.model}, now {model}")
+    if pinned.plan_version != PLAN_VERSION:
+        differences.append(f"aios-ray's batch order: was version {pinned.plan_version}, now {PLAN_VERSION}")
+    if differences:
+        raise _refusal(run, differences, "change these back")
+
+
+def check_dataset(run: Run, pinned: RunSpec, job: Job, dataset_key: str) -> None:
+    if dataset_key != pinned.dataset_key:
+        causes = _differences(pinned.data, _data(job)) or ["the contents of a source or of the tokenizer"]
+        raise _refusal(
+            run,
+            [f"the dataset: was {pinned.dataset_key}, now {dataset_key}", *causes],
+            f"put `key: {pinned.dataset_key}` under `data`, as data.key in place of the sources",
+        )
+
+
+def library_versions() -> dict[str, str]:
+    """Return the versions of those that are installed, which aios-ray is not if it runs from a checkout."""
+    found = {library: next(iter(distributions(name=library)), None) for library in _LIBRARIES}
+    return {library: installed.version for library, installed in found.items() if installed}
+
+
+def _resolved(job: Job) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """Return the LoRA and `train` settings that affect the weights, in one spelling for one meaning.
+
+    A setting that another overrides is null, so that a new default for it makes no difference.
+    """
+    train = job.train.model_dump(mode="json", exclude=FREE_SETTINGS)
+    if job.train.max_steps is not None:
+        train["epochs"] = None
+    if job.train.warmup_steps is not None:
+        train["warmup_fraction"] = None
+    if not (job.model and (lora := job.model.lora)):
+        return None, train
+    resolved = {"alpha": lora.alpha or 2 * lora.rank, "target_modules": sorted(set(lora.target_modules))}
+    return lora.model_dump(mode="json") | resolved, train
+
+
+def _data(job: Job) -> dict[str, Any]:
+    sections = job.model_dump(mode="json", include={"data", "tokenizer"})
+    sections["data"]["sources"] = dict(enumerate(sections["data"]["sources"]))
+    return {name: value for name, value in _flat(sections) if value is not None}
+
+
+def _flat(settings: dict[Any, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{above}{name}.")
+        else:
+            yield f"{above}{name}", value
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [
+        f"{name}: was {json.dumps(old.get(name))}, now {json.dumps(new.get(name))}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
+
+
+def _refusal(run: Run, differences: list[str], to_go_on: str) -> UsageError:
+    listed = "".join(f"  {difference}\n" for difference in differences)
+    return UsageError(
+        f"The run {run.name} at {run.url()} was started with another job:\n{listed}"
+        f"To go on with it, {to_go_on}. To train anew, add --restart, which sets the old run aside, "
+        "or give the job another `name`."
+    )

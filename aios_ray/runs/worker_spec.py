@@ -1,0 +1,55 @@
+"""What the driver hands to the workers of one attempt."""
+
+import socket
+from dataclasses import dataclass
+
+from aios_ray.errors import AiosError
+from aios_ray.job import Job
+from aios_ray.runs.run import Run
+from aios_ray.storage import Missing, Refused, StorageError, is_uri, open_storage
+from aios_ray.storage.lease import Ticket
+
+
+class Interruption(AiosError):
+    """A failure that a restart may cure, such as a lost worker. No other failure is retried."""
+
+
+class StorageUnreachable(Interruption):
+    """A worker cannot reach the storage. At the first start, that is a wrong set-up and not an outage."""
+
+
+def is_transient(error: StorageError) -> bool:
+    return not isinstance(error, Missing | Refused)
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    job: Job
+    attempt: str
+    ticket: Ticket
+    """The driver's hold on the run."""
+
+    @property
+    def run(self) -> Run:
+        return Run(open_storage(self.job.storage), self.job.name)
+
+    def check_storage(self) -> None:
+        """On a worker: that it sees the very storage that the driver writes to."""
+        where = f"A training worker on {socket.gethostname()}"
+        try:
+            if self.ticket.holds(self.run.storage):
+                return
+        except StorageError as error:
+            raise (StorageUnreachable if is_transient(error) else AiosError)(
+                f"{where} cannot use the storage. {error} Every node needs its own access and credentials."
+            ) from None
+        way = "the same endpoint and credentials" if is_uri(self.job.storage) else "this directory mounted"
+        raise AiosError(
+            f"{where} does not see this run in {self.job.storage}. Give every node {way}, "
+            "or set `storage` to a bucket that all of them reach."
+        )
+
+    def check_writer(self) -> None:
+        """Before a write that others rely on."""
+        if not self.ticket.holds(self.run.storage):
+            raise AiosError(f"Another process has taken over the run {self.job.name}, so this one stops.")

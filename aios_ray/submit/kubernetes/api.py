@@ -1,0 +1,181 @@
+"""The API server, as plain JSON, with its refusals turned into messages."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from kubernetes import client, config
+from kubernetes.config import incluster_config
+from urllib3.exceptions import HTTPError
+
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.folders import expanded
+from aios_ray.submit.jobs import ClusterUnreachable
+
+Object = dict[str, Any]
+
+_CONNECT_AND_READ_SECONDS = (10, 60)
+
+
+class Resource(NamedTuple):
+    group: str
+    plural: str
+    version: str = "v1"
+
+    def __str__(self) -> str:
+        return f"{self.plural}.{self.group}".rstrip(".")
+
+
+RAY_CLUSTERS = Resource("ray.io", "rayclusters")
+RAY_JOBS = Resource("ray.io", "rayjobs")
+PODS = Resource("", "pods")
+POD_LOGS = Resource("", "pods/log")
+EVENTS = Resource("", "events")
+
+PERMISSIONS = [
+    *((verb, RAY_JOBS) for verb in ("create", "get", "list")),
+    *((verb, RAY_CLUSTERS) for verb in ("get", "list")),
+    *(("list", PODS), ("get", POD_LOGS), ("list", EVENTS)),
+]
+"""What it takes to submit a job and follow it."""
+
+
+class Api:
+    """One namespace. The credentials are the kubeconfig's, or where there is none, the pod's own."""
+
+    def __init__(self, context: str | None = None, namespace: str | None = None) -> None:
+        self.context = context
+        self._client, default = _connect(context)
+        self.namespace = namespace or default
+        self.host: str = self._client.configuration.host
+
+    def get(self, resource: Resource, name: str) -> Object | None:
+        status, body = self._call("GET", self._path(resource, name))
+        return None if status == 404 else json.loads(self._checked(status, body, "get", resource))
+
+    def items(self, resource: Resource, **selectors: str) -> list[Object]:
+        status, body = self._call("GET", self._path(resource), selectors)
+        return json.loads(self._checked(status, body, "list", resource))["items"]
+
+    def create(self, resource: Resource, item: Object, dry_run: bool = False) -> None:
+        # By default the server would drop a field that it does not know, and say nothing.
+        query = {"fieldValidation": "Strict", **({"dryRun": "All"} if dry_run else {})}
+        self._checked(*self._call("POST", self._path(resource), query, item), "create", resource)
+
+    def delete(self, resource: Resource, name: str) -> None:
+        status, body = self._call("DELETE", self._path(resource, name), {"propagationPolicy": "Background"})
+        if status != 404:
+            self._checked(status, body, "delete", resource)
+
+    def log(self, pod: str, container: str, since: str | None) -> str:
+        """Each line starts with its time. Empty if the pod has not started, or it or its node is gone."""
+        query = {"container": container, "timestamps": "true", **({"sinceTime": since} if since else {})}
+        status, body = self._call("GET", f"{self._path(PODS, pod)}/log", query)
+        return self._checked(status, body, "get", POD_LOGS) if status in (200, 401, 403) else ""
+
+    def kueue(self, plural: str) -> Resource | None:
+        """One of Kueue's resources in the version that this cluster prefers, if it has Kueue."""
+        status, body = self._call("GET", "/apis/kueue.x-k8s.io")
+        resource = Resource("kueue.x-k8s.io", plural)
+        if status == 404:
+            return None
+        group = json.loads(self._checked(status, body, "list", resource))
+        return resource._replace(version=group["preferredVersion"]["version"])
+
+    def require(self, permissions: list[tuple[str, Resource]]) -> None:
+        """Name all that are missing at once, and before anything is uploaded or started."""
+        missing = []
+        for verb, resource in permissions:
+            plural, _, part = resource.plural.partition("/")
+            asked = {"verb": verb, "group": resource.group, "resource": plural, "subresource": part}
+            review = {"spec": {"resourceAttributes": {**asked, "namespace": self.namespace}}}
+            answer = self._call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {}, review)
+            if not json.loads(self._checked(*answer, verb, resource))["status"]["allowed"]:
+                missing.append(f"{verb} {resource}")
+        if missing:
+            raise self._forbidden(", ".join(missing))
+
+    def _path(self, resource: Resource, name: str = "") -> str:
+        root = f"/apis/{resource.group}" if resource.group else "/api"
+        namespace, name = quote(self.namespace, safe=""), quote(name, safe="")
+        return f"{root}/{resource.version}/namespaces/{namespace}/{resource.plural}/{name}".rstrip("/")
+
+    def _call(
+        self, method: str, path: str, query: dict[str, str] | None = None, body: Object | None = None
+    ) -> tuple[int, str]:
+        try:
+            request = self._client.param_serialize(
+                method,
+                path,
+                query_params=list((query or {}).items()),
+                header_params={"Accept": "application/json, */*", "Content-Type": "application/json"},
+                body=body,
+                auth_settings=["BearerToken"],
+            )
+            response = self._client.call_api(*request, _request_timeout=_CONNECT_AND_READ_SECONDS)
+            return response.status, response.read().decode(errors="replace")
+        except (HTTPError, client.ApiException) as error:
+            raise ClusterUnreachable(
+                f"The Kubernetes API server at {self.host} does not answer ({error}). "
+                "Check the network and `kubectl config current-context`."
+            ) from error
+
+    def _checked(self, status: int, body: str, verb: str, resource: Resource) -> str:
+        if status < 300:
+            return body
+        try:
+            reason = json.loads(body)["message"]
+        except (ValueError, LookupError, TypeError):
+            reason = body.strip()[:300]
+        if status == 401:
+            self._client, _ = _connect(self.context)  # For a long wait, during which the user logs in anew.
+            raise ClusterUnreachable(
+                f"{self.host} does not accept your credentials. Log in to the cluster again."
+            )
+        if status == 403 and f"cannot {verb} resource" in reason:
+            raise self._forbidden(f"{verb} {resource}")
+        if status == 404 and resource.group == "ray.io" and "namespaces" not in reason:
+            raise AiosError(
+                f"The cluster at {self.host} has no KubeRay. Install the KubeRay operator and then the "
+                "aios-ray chart, choose another cluster.context, or reach a plain Ray cluster with --address."
+            )
+        cure = " Upgrade KubeRay to 1.7 or later, with its CRDs." if "unknown field" in reason else ""
+        kind = ClusterUnreachable if status == 429 or status >= 500 else AiosError
+        raise kind(f"Kubernetes refuses to {verb} {resource} in {self.namespace}: {reason}.{cure}")
+
+    def _forbidden(self, actions: str) -> AiosError:
+        return AiosError(
+            f"In the namespace {self.namespace} you may not {actions}. If that is the right namespace, ask "
+            "for the chart's Role, CLUSTER-submitter: it is bound to those in the value rbac.submitters."
+        )
+
+
+def _connect(context: str | None) -> tuple[client.ApiClient, str]:
+    """A client, and its default namespace."""
+    files = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
+    has_file = any(expanded(file).is_file() for file in files.split(os.pathsep))
+    if not has_file and (context or "KUBERNETES_SERVICE_HOST" not in os.environ):
+        raise UsageError(
+            f"There is no kubeconfig at {files}. Log in to the cluster or set KUBECONFIG; for a plain Ray "
+            "cluster, give --address."
+        )
+    settings = client.Configuration(retries=0)
+    try:
+        if has_file:
+            config.load_kube_config(files, context, settings)
+            contexts, current = config.list_kube_config_contexts(files)
+            chosen = next((entry for entry in contexts if entry["name"] == context), current)
+            namespace = chosen["context"].get("namespace")
+        else:
+            config.load_incluster_config(settings)
+            namespace = Path(incluster_config.SERVICE_TOKEN_FILENAME).with_name("namespace").read_text()
+    except Exception as error:
+        # A parser's message would quote the file, tokens and all.
+        reason = error if isinstance(error, config.ConfigException | OSError) else "it is not valid"
+        raise UsageError(
+            f"Cannot use {files if has_file else 'the credentials of this pod'}: {reason}. "
+            "Check it, and the context's name, with `kubectl config get-contexts`."
+        ) from None
+    return client.ApiClient(settings), (namespace or "default").strip()

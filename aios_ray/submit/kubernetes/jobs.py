@@ -1,0 +1,139 @@
+"""The RayJobs of a namespace: their state, their log, and ending them."""
+
+import re
+import shlex
+from collections import Counter
+from datetime import UTC, datetime
+
+from aios_ray.submit.jobs import Site, State, Status
+from aios_ray.submit.kubernetes.api import PODS, RAY_JOBS, Api, Object
+from aios_ray.submit.kubernetes.cluster import clusters_in, container
+from aios_ray.submit.kubernetes.pending import cluster_of, pending_reasons
+
+_STATES: dict[str, State] = {
+    "": "new",
+    "Suspending": "queued",
+    "Suspended": "queued",
+    "Retrying": "retrying",
+    "Failed": "failed",
+    "ValidationFailed": "failed",
+}
+_CURES = {
+    "PreRunningDeadlineExceeded": "Its cluster was not ready in time. Mend what kept the pods from starting "
+    "(`kubectl get events`), or raise cluster.start_timeout_minutes.",
+    "SubmissionFailed": "The head was lost or cannot be reached. Submit the job again to resume.",
+    "JobStatusCheckTimeoutExceeded": "The operator cannot reach port 8265. Check the NetworkPolicy.",
+}
+_LOST_TOUCH = ("SubmissionFailed", "JobStatusCheckTimeoutExceeded")
+_MAY_RUN_ON = "It may still be running on the cluster; `aios jobs cancel` stops it."
+_FAILURE_BANNER = re.compile(r"\sERR cli\.py:\d+ -- \S*-----")
+"""After it, `ray job logs` only repeats the end of the log."""
+
+
+class KubeRayJobs:
+    def __init__(self, api: Api) -> None:
+        self.api = api
+        self.where = f"in the namespace {api.namespace}"
+        self.options = shlex.join(
+            ["--namespace", api.namespace, *(["--context", api.context] if api.context else [])]
+        )
+
+    def create(self, manifest: Object) -> None:
+        self.api.create(RAY_JOBS, manifest)
+
+    def all(self) -> list[Status]:
+        found = self.api.items(RAY_JOBS, labelSelector="app.kubernetes.io/name=aios-ray")
+        return sorted(map(_status, found), key=lambda status: status.created)
+
+    def status(self, name: str) -> Status | None:
+        """Never of another program's RayJob, which may have the name of a run."""
+        job = self.api.get(RAY_JOBS, name) if re.fullmatch(r"[a-z][-a-z0-9]*", name) else None
+        ours = job and job["metadata"].get("labels", {}).get("app.kubernetes.io/name") == "aios-ray"
+        return _status(job) if job and ours else None
+
+    def pending_reasons(self, name: str) -> list[str]:
+        job = self.api.get(RAY_JOBS, name)
+        return pending_reasons(self.api, job) if job else []
+
+    def log(self, name: str) -> "_SubmitterLog":
+        return _SubmitterLog(self.api, name)
+
+    def cancel(self, name: str) -> None:
+        """Only deleting a RayJob stops its Ray job on a shared cluster."""
+        self.api.delete(RAY_JOBS, name)
+
+    def site(self, storage: str | None) -> Site:
+        sites = {cluster.site for cluster in clusters_in(self.api)}
+        if storage:
+            return next((site for site in sites if site.storage == storage), Site(storage))
+        return sites.pop() if len(sites) == 1 else Site(None)
+
+
+def state_of(job: Object) -> State:
+    """A stopped job is Complete too, and one whose Ray job has FAILED may yet be retried."""
+    status = job.get("status", {})
+    deployment, outcome = status.get("jobDeploymentStatus", ""), status.get("jobStatus")
+    if deployment == "Complete":
+        return "succeeded" if outcome == "SUCCEEDED" else "stopped" if outcome == "STOPPED" else "failed"
+    state = _STATES.get(deployment) or ("starting" if outcome in (None, "", "PENDING") else "running")
+    return "stopping" if state != "failed" and "deletionTimestamp" in job["metadata"] else state
+
+
+def _status(job: Object) -> Status:
+    notes, status = job["metadata"].get("annotations", {}), job.get("status", {})
+    spec, state = job["spec"], state_of(job)
+    # When KubeRay loses touch with a job on a shared cluster, it calls it failed and leaves it running.
+    lost_touch = status.get("reason") in _LOST_TOUCH or status.get("jobStatus") in ("PENDING", "RUNNING")
+    is_over = status.get("jobStatus") in ("SUCCEEDED", "FAILED", "STOPPED")
+    may_run_on = state == "failed" and "clusterSelector" in spec and lost_touch and not is_over
+    advice = [_CURES.get(status.get("reason")), _MAY_RUN_ON if may_run_on else None]
+    return Status(
+        name=job["metadata"]["name"],
+        state=state,
+        created=job["metadata"]["creationTimestamp"],
+        cluster=cluster_of(job),
+        run=notes.get("aios-ray/run"),
+        command=notes.get("aios-ray/command"),
+        storage=notes.get("aios-ray/storage"),
+        message="\n".join(filter(None, [status.get("message"), *advice])).strip(),
+        may_run_on=may_run_on,
+        start_seconds=spec.get("preRunningDeadlineSeconds"),
+    )
+
+
+class _SubmitterLog:
+    """The newest submitter pod repeats the driver's log, and outlives a dedicated cluster.
+
+    Each call asks only for what came since the last, so no connection has to last.
+    """
+
+    def __init__(self, api: Api, job: str) -> None:
+        self._api, self._job = api, job
+        self._pod: str | None = None
+        self._since: str | None = None
+        self._seen: Counter[str] = Counter()
+        self._over = False
+
+    def __call__(self) -> list[str]:
+        pods = self._api.items(PODS, labelSelector=f"job-name={self._job}")
+        if not pods:
+            return []
+        pod = max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
+        if pod["metadata"]["uid"] != self._pod:
+            self._pod, self._since, self._seen = pod["metadata"]["uid"], None, Counter()
+            self._over = False
+        text = self._api.log(pod["metadata"]["name"], container(pod)["name"], self._since)
+        # A line without a time is the kubelet's own remark, and one without an end is still being written.
+        lines = [line for line in text.split("\n")[:-1] if line[:4].isdecimal()]
+        if not lines:
+            return []
+        new = []
+        for line in lines:
+            self._seen[line] -= 1
+            self._over = self._over or _FAILURE_BANNER.search(line) is not None
+            if self._seen[line] < 0 and not self._over:
+                new.append(line.partition(" ")[2])
+        # The server takes whole seconds, so the next answer repeats the lines of the last one.
+        last = datetime.fromisoformat(lines[-1].partition(" ")[0]).astimezone(UTC)
+        self._since, self._seen = last.strftime("%Y-%m-%dT%H:%M:%SZ"), Counter(lines)
+        return new

@@ -1,0 +1,102 @@
+"""The RayJob for an order. Every pod in it is made from the shared cluster's own."""
+
+import copy
+import math
+
+from aios_ray.job import ClusterSettings
+from aios_ray.submit.jobs import JobPayload
+from aios_ray.submit.kubernetes.api import Object
+from aios_ray.submit.kubernetes.cluster import Placement, SharedCluster, container, gpus_of
+
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+
+_SUBMITTER_RETRIES = 6
+"""The submitter only follows the log, but the job fails with it. Each retry also outlasts a lost head."""
+_LIKE_THE_HEAD = {
+    *("serviceAccountName", "enableServiceLinks", "securityContext", "imagePullSecrets"),
+    *("priorityClassName", "nodeSelector", "tolerations", "affinity"),
+}
+
+
+def ray_job(
+    payload: JobPayload, cluster: SharedCluster, settings: ClusterSettings, placement: Placement
+) -> Object:
+    """An order to prepare always goes to the shared cluster."""
+    labels = {
+        "app.kubernetes.io/name": "aios-ray",
+        "app.kubernetes.io/component": "job",
+        "app.kubernetes.io/version": payload.version,
+    }
+    spec: Object = {
+        "entrypoint": payload.entrypoint(),
+        "preRunningDeadlineSeconds": math.ceil(60 * settings.start_timeout_minutes),
+        "submitterConfig": {"backoffLimit": _SUBMITTER_RETRIES},
+        "submitterPodTemplate": _submitter(cluster.head),
+    }
+    if payload.command == "prepare" or not (settings.dedicated or settings.queue):
+        spec["clusterSelector"] = {"ray.io/cluster": cluster.name}
+    else:
+        own = _dedicated(cluster)
+        if settings.queue:
+            labels[QUEUE_LABEL] = settings.queue
+            spec["suspend"] = True
+            _fix_size(own, placement)
+        spec |= {"shutdownAfterJobFinishes": True, "backoffLimit": settings.retries, "rayClusterSpec": own}
+    notes = {
+        "aios-ray/run": payload.run,
+        "aios-ray/command": payload.command,
+        "aios-ray/storage": payload.storage,
+    }
+    return {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayJob",
+        "metadata": {
+            "name": payload.name,
+            "namespace": cluster.namespace,
+            "labels": labels,
+            "annotations": notes,
+        },
+        "spec": spec,
+    }
+
+
+def _submitter(head: Object) -> Object:
+    """KubeRay's default has no security context, no pull secret, and no label for the NetworkPolicy."""
+    head = copy.deepcopy(head)
+    head["metadata"].setdefault("labels", {})["aios-ray/role"] = "submitter"
+    kept = {k: v for k, v in container(head).items() if k in ("image", "imagePullPolicy", "securityContext")}
+    resources = {"requests": {"cpu": "100m", "memory": "1Gi"}, "limits": {"memory": "1Gi"}}
+    return {
+        "metadata": head["metadata"],
+        "spec": {
+            **{key: value for key, value in head["spec"].items() if key in _LIKE_THE_HEAD},
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": False,
+            "containers": [{"name": "ray-job-submitter", **kept, "resources": resources}],
+        },
+    }
+
+
+def _dedicated(cluster: SharedCluster) -> Object:
+    """Without what the autoscaler has done to the original, and with no GPU before the job asks for one."""
+    spec = copy.deepcopy(cluster.spec)
+    spec.pop("upgradeStrategy", None)  # KubeRay refuses it in a job's cluster.
+    if "authOptions" in spec:
+        spec["authOptions"].setdefault("secretName", cluster.name)  # The one that Prometheus knows.
+    for group in spec["workerGroupSpecs"]:
+        group.pop("scaleStrategy", None)
+        group["replicas"] = group["minReplicas"] = 0 if gpus_of(group) else group["minReplicas"]
+    return spec
+
+
+def _fix_size(spec: Object, placement: Placement) -> None:
+    """Kueue admits no cluster that scales. One CPU pod stays beside the GPUs, for what the head hands out."""
+    spec["enableInTreeAutoscaling"] = False
+    spec.pop("autoscalerOptions", None)
+    spec["headGroupSpec"]["template"]["spec"]["automountServiceAccountToken"] = False
+    for group in spec["workerGroupSpecs"]:
+        pods = placement.pods if group["groupName"] == placement.group else int(not gpus_of(group))
+        group |= {"replicas": pods, "minReplicas": pods, "maxReplicas": pods}
+        for only_with_autoscaler in ("idleTimeoutSeconds", "priority"):
+            group.pop(only_with_autoscaler, None)
+    spec["workerGroupSpecs"] = [group for group in spec["workerGroupSpecs"] if group["replicas"]]

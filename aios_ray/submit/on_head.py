@@ -1,0 +1,119 @@
+"""The cluster's side of `aios submit`: carry out an order on the head, and keep its log in the storage."""
+
+import hashlib
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from aios_ray import console, folders
+from aios_ray.errors import AiosError
+from aios_ray.runs.run import RUN_SPEC, Run
+from aios_ray.storage import Storage, open_storage
+from aios_ray.submit.jobs import JobPayload
+
+_SAVE_SECONDS = 60.0
+_YOUNG_SECONDS = 5.0
+
+
+def check_version(expected: str) -> None:
+    if expected != version("aios-ray"):
+        raise AiosError(
+            f"The head runs aios-ray {version('aios-ray')}, but the job is from {expected}. Install the same "
+            "version on both sides. After a Helm upgrade, delete the cluster's pods to renew them."
+        )
+
+
+def carry_out(payload: JobPayload) -> int:
+    """Returns the command's exit status."""
+    check_version(payload.version)
+    storage = open_storage(payload.storage or folders.default_storage())
+    for folder, files in payload.uploads.items():
+        if (found := sum(1 for _ in storage.entries(folder))) != files:
+            raise AiosError(
+                f"{storage.url(folder)} holds {found} of its {console.count(files, 'file')}. They have "
+                "expired, or went to another storage than the cluster has by that name. Submit the job again."
+            )
+    flags = ["--restart"] if payload.restart and _old_run_is_still_there(storage, payload) else []
+    with tempfile.TemporaryDirectory() as temporary:
+        # The file's stem names a run that has no name.
+        file = Path(temporary) / f"{Path(payload.run).name}.yaml"
+        file.write_text(payload.job, encoding="utf-8")
+        key = f"logs/{payload.name}/{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
+        return _logged([sys.executable, "-m", "aios_ray", payload.command, str(file), *flags], storage, key)
+
+
+def stored_log(location: str, name: str) -> list[str]:
+    """The lines of every attempt at the job `name`."""
+    storage = open_storage(location)
+    keys = sorted(entry.key for entry in storage.entries(f"logs/{name}") if entry.key.endswith(".log"))
+    lines = []
+    for number, key in enumerate(keys, 1):
+        lines += [f"Attempt {number} of {len(keys)}:"] * (len(keys) > 1)
+        lines += storage.get(key).decode(errors="replace").splitlines()
+    return lines
+
+
+def _old_run_is_still_there(storage: Storage, payload: JobPayload) -> bool:
+    """A job that is retried or preempted must resume its own run, not set that aside as well."""
+    pin = hashlib.sha256(storage.find(Run(storage, payload.run).key(RUN_SPEC)) or b"").hexdigest().encode()
+    key = f"logs/{payload.name}/replaces"
+    storage.create(key, pin)
+    return storage.get(key) == pin
+
+
+def _logged(command: list[str], storage: Storage, key: str) -> int:
+    """KubeRay deletes the submitter's log with each retry, and Ray's with the cluster."""
+    lines: list[bytes] = []
+    ended = threading.Event()
+
+    def save() -> None:
+        with suppress(AiosError):  # The job itself reports a storage that stays away.
+            storage.put(f"{key}.log", b"".join(lines))
+
+    def keep_saving() -> None:
+        while not ended.wait(_SAVE_SECONDS):
+            save()
+
+    saver = threading.Thread(target=keep_saving, daemon=True)
+    saver.start()
+    with _started(command) as process:
+        assert process.stdout
+        for line in process.stdout:
+            lines.append(line)
+            sys.stdout.buffer.write(line)
+            sys.stdout.buffer.flush()
+    ended.set()
+    saver.join()
+    save()
+    if process.returncode:
+        for details in folders.scratch("logs").glob(f"*-{process.pid}.log"):
+            with suppress(AiosError):
+                storage.put(f"{key}.details", details)
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+
+def _started(command: list[str]) -> subprocess.Popen[bytes]:
+    """Ray stops a job by signalling all its processes, and a second signal means "do not save".
+
+    So a signal is passed on only to a command so young that Ray may have missed it.
+    """
+    process: subprocess.Popen[bytes] | None = None
+    started, stopped = time.monotonic(), False
+
+    def on_stop(*_: object) -> None:
+        nonlocal stopped
+        stopped = True
+        if process and time.monotonic() - started < _YOUNG_SECONDS:
+            process.terminate()
+
+    signal.signal(signal.SIGTERM, on_stop)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if stopped:
+        process.terminate()
+    return process

@@ -1,0 +1,185 @@
+"""`aios submit`: refuse what can never run, upload what is local, and hand the job to the cluster."""
+
+import io
+import os
+import re
+import secrets
+import threading
+import unicodedata
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from ruamel.yaml import YAML
+
+from aios_ray import console
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.job import Job
+from aios_ray.runs.maintenance import overview
+from aios_ray.runs.run import Run
+from aios_ray.storage import is_uri, open_storage
+from aios_ray.submit.follow import follow
+from aios_ray.submit.jobs import Command, JobPayload, Jobs, Site
+from aios_ray.submit.uploads import Upload, relocate, send
+
+if TYPE_CHECKING:
+    from aios_ray.submit.kubernetes.api import Api
+
+_LEASE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A job that has passed every check. Nothing has been written for it yet."""
+
+    jobs: Jobs
+    site: Site
+    uploads: list[Upload]
+    payloads: list[JobPayload]
+    """The last one trains. For a queue, one before it prepares."""
+    manifests: list[dict[str, Any]]
+
+    def start(self) -> None:
+        for upload in self.uploads:
+            assert self.site.storage
+            send(upload, self.site.storage)
+        for payload, manifest in zip(self.payloads, self.manifests, strict=True):
+            self.jobs.create(manifest)
+            if payload.command == "prepare":
+                console.note(
+                    f"Preparing the data as {payload.name}, so that the queue's GPUs do not wait for it. "
+                    "Keep this command running until the job is queued; if it is cut short, run it again."
+                )
+                follow(self.jobs, payload.name, console.note)
+
+
+def to_kubernetes(job: Job, restart: bool = False, upload: bool = True) -> Submission:
+    from aios_ray.submit.kubernetes import api as resources
+    from aios_ray.submit.kubernetes.cluster import check_version, find_cluster
+    from aios_ray.submit.kubernetes.jobs import KubeRayJobs
+    from aios_ray.submit.kubernetes.manifest import ray_job
+
+    _check_model(job)
+    wish = job.cluster
+    api = resources.Api(wish.context, wish.namespace)
+    api.require(resources.PERMISSIONS)
+    jobs, cluster = KubeRayJobs(api), find_cluster(api, wish.name)
+    check_version(api, cluster, runs_there=bool(wish.queue) or not wish.dedicated)
+    placement = cluster.place(job.train)
+    if wish.queue:
+        _check_queue(api, wish.queue)
+
+    site = cluster.site
+    if "storage" in job.model_fields_set:
+        if site.sees(job.storage):
+            site = replace(site, storage=job.storage.rstrip("/"))
+        else:
+            console.warn(f"the job's storage is on this machine, so it uses the cluster's, {site.storage}.")
+    if site.storage is None:
+        raise UsageError(f"The cluster {cluster.name} names no storage. Set the job's `storage` to a URI.")
+    settings, uploads = relocate(job, site, upload)
+    _check_not_going(jobs, job.name, site)
+
+    # The spec has settled this, so the job need not ask the autoscaler.
+    settings.setdefault("train", {})["device"] = "cuda" if placement.on_gpus else "cpu"
+    commands: list[Command] = ["prepare", "train"] if wish.queue else ["train"]
+    payloads = [_payload(command, settings, uploads, restart) for command in commands]
+    manifests = [ray_job(payload, cluster, wish, placement) for payload in payloads]
+    for manifest in manifests:
+        api.create(resources.RAY_JOBS, manifest, dry_run=True)
+    return Submission(jobs, site, uploads, payloads, manifests)
+
+
+def to_ray(job: Job, address: str, restart: bool = False, upload: bool = True) -> Submission:
+    from aios_ray.submit.ray_jobs import RayJobs
+
+    _check_model(job)
+    if job.cluster.dedicated or job.cluster.queue:
+        raise UsageError(
+            "cluster.dedicated and cluster.queue need Kubernetes. Leave out --address, or add `cluster=null`."
+        )
+    jobs = RayJobs(address)
+    jobs.check_version()
+    named = "storage" in job.model_fields_set or os.environ.get("AIOS_STORAGE")
+    if named and not is_uri(job.storage):
+        console.note(f"Every node must have the storage, {job.storage}, at that same path.")
+    site = Site(job.storage.rstrip("/") if named else None)
+    settings, uploads = relocate(job, site, upload)
+    _check_not_going(jobs, job.name, site)
+    payload = _payload("train", settings, uploads, restart)
+    return Submission(jobs, site, uploads, [payload], [jobs.manifest_of(payload)])
+
+
+def as_yaml(*documents: Any, version: tuple[int, int] | None = None) -> str:
+    """Give `version` (1, 1) for Kubernetes, which reads an unquoted `no` as false."""
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.version, yaml.default_flow_style, yaml.width = version, False, 1 << 30
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.representer.ignore_aliases = lambda _value: True
+    yaml.dump_all(documents, text)
+    return re.sub(r"(?m)^%YAML .*\n", "", text.getvalue())
+
+
+def job_name(run: str, command: Command) -> str:
+    """A DNS-1035 label of at most 47 characters, whatever the run is called."""
+    plain = unicodedata.normalize("NFKD", run).encode("ascii", "ignore").decode().lower()
+    stem = re.sub(r"[^a-z0-9]+", "-", plain).strip("-")
+    stem = (stem if stem[:1].isalpha() else f"job-{stem}")[:32].rstrip("-")
+    return f"{stem}{'-prepare' * (command == 'prepare')}-{secrets.token_hex(3)}"
+
+
+def _payload(command: Command, settings: dict[str, Any], uploads: list[Upload], restart: bool) -> JobPayload:
+    return JobPayload(
+        version=version("aios-ray"),
+        name=job_name(settings["name"], command),
+        run=settings["name"],
+        command=command,
+        job=as_yaml(settings),
+        storage=settings.get("storage"),
+        restart=restart and command == "train",
+        uploads={upload.folder: len(upload.files) for upload in uploads},
+    )
+
+
+def _check_model(job: Job) -> None:
+    if job.model is None:
+        raise UsageError("There is no model to train. Set model.name_or_path.")
+
+
+def _check_queue(api: "Api", queue: str) -> None:
+    resource = api.kueue("localqueues")
+    if resource is None:
+        raise AiosError(f"The cluster at {api.host} has no Kueue. Install it, or remove cluster.queue.")
+    queues = [item["metadata"]["name"] for item in api.items(resource)]
+    if queue not in queues:
+        cure = f"Set cluster.queue to one of: {', '.join(queues)}" if queues else "Create it"
+        raise UsageError(f"The namespace {api.namespace} has no LocalQueue {queue}. {cure}.")
+
+
+def _check_not_going(jobs: Jobs, run: str, site: Site) -> None:
+    """The run's lease is what keeps two writers apart. This only spares the second one a wait."""
+    for other in jobs.all():
+        same = (other.run, other.command) == (run, "train") and other.storage in (None, site.storage)
+        if same and not other.ended:
+            raise AiosError(
+                f"The run {run} is already going, as the job {other.name} ({other.state}). Give this one "
+                f"another `name`, or end that with `aios jobs cancel {other.name} {jobs.options}`."
+            )
+    leased = threading.Event()
+
+    def look() -> None:
+        with suppress(AiosError):
+            if overview(Run(open_storage(str(site.storage)), run))["status"] == "running":
+                leased.set()
+
+    # Those who upload nothing need no access to the storage, and should not wait for its time-outs.
+    if not site.out_of_reach():
+        looking = threading.Thread(target=look, daemon=True)
+        looking.start()
+        looking.join(_LEASE_SECONDS)
+    if leased.is_set():
+        raise AiosError(
+            f"The run {run} is already going: something is training it in {site.storage}. "
+            "Wait for that to end, or give this job another `name`."
+        )

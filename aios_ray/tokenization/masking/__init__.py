@@ -1,0 +1,1 @@
+"""The loss mask: which characters of a rendered conversation are the assistant's."""

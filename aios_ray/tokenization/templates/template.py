@@ -1,0 +1,131 @@
+"""Rendering a chat template: in Jinja2's sandbox as transformers does, and in minijinja for speed."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import minijinja
+
+from aios_ray.errors import AiosError
+from aios_ray.sources.samples import Conversation, Message
+from aios_ray.tokenization.templates.probes import CALLING
+from aios_ray.tokenization.templates.sandbox import Sandbox, bounded_text, to_json
+
+TEMPLATE_DATE = datetime(2026, 1, 1)
+"""What `strftime_now` sees. The real date would give other tokens every day."""
+
+_MINIJINJA_FUEL = 200_000
+"""Instructions for one short conversation. Past them it goes to Jinja2, where the output is bounded."""
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+
+
+class Refusal(Exception):
+    """The template does not render this conversation. The message is the template's own reason."""
+
+
+class Template:
+    def __init__(self, text: str, variables: Mapping[str, Any], date: datetime = TEMPLATE_DATE) -> None:
+        # `with` scopes variables as transformers' `generation` tag does, and both engines know it.
+        self._text = _GENERATION_TAG.sub(r"\1with\2", text)
+        self._globals: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": date.strftime}
+        self._globals |= {"documents": None, **variables}
+        self.eos_token: str | None = variables.get("eos_token")
+        self._sandbox = Sandbox()
+        try:
+            self._reference = self._sandbox.from_string(self._text, self._globals)
+        except jinja2.TemplateSyntaxError as error:
+            raise AiosError(
+                f"The chat template is not valid Jinja, in line {error.lineno} ({error.message}). "
+                "Correct it, or choose another with tokenizer.chat_template."
+            ) from error
+        except (RecursionError, SyntaxError) as error:  # Python cannot compile what Jinja made of it.
+            raise AiosError(
+                "The chat template is nested too deeply. Flatten it, or set another tokenizer.chat_template."
+            ) from error
+        # Most templates take a call's arguments as an object, but some only as JSON text.
+        self._arguments_as_text = False
+        if not self._renders(CALLING):
+            self._arguments_as_text = True
+            self._arguments_as_text = self._renders(CALLING)
+
+    def _renders(self, conversation: Conversation) -> bool:
+        try:
+            self.render(conversation)
+        except Refusal:
+            return False
+        return True
+
+    def as_taken(self, messages: list[Message]) -> list[Message]:
+        """`messages`, with the arguments of tool calls in the form that this template takes."""
+        if not self._arguments_as_text:
+            return messages
+        return [
+            {**message, "tool_calls": [_with_text_arguments(call) for call in message["tool_calls"]]}
+            if "tool_calls" in message
+            else message
+            for message in messages
+        ]
+
+    def render(self, conversation: Conversation, prompt: bool = False) -> str:
+        """What `apply_chat_template` gives; with `prompt`, ending in the generation prompt."""
+        self._sandbox.steps = 0
+        try:
+            return bounded_text(
+                self._reference.generate(
+                    messages=list(map(_with_reasoning_aliases, self.as_taken(conversation.messages))),
+                    tools=conversation.tools,
+                    add_generation_prompt=prompt,
+                )
+            )
+        except (Refusal, AiosError, MemoryError):
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way on an odd sample.
+            raise Refusal(f"{type(error).__name__}: {error}") from error
+
+    def fast_renderer(self) -> Callable[[list[Message]], str | None] | None:
+        """minijinja on this template, if it compiles there. It gives None where it fails."""
+        try:
+            engine = minijinja.Environment(
+                templates={"chat": self._text},
+                filters={"tojson": to_json},
+                tests={"iterable": lambda value: isinstance(value, Iterable)},  # Here `none` would be.
+                globals={**self._globals, "tools": None, "add_generation_prompt": False},
+                trim_blocks=True,
+                lstrip_blocks=True,
+                fuel=_MINIJINJA_FUEL,
+                debug=False,
+            )
+        except minijinja.TemplateError:
+            return None
+
+        def render(messages: list[Message]) -> str | None:
+            try:
+                return engine.render_template("chat", messages=list(map(_with_reasoning_aliases, messages)))
+            except (minijinja.TemplateError, Refusal, TypeError):
+                return None
+
+        return render
+
+
+def reasoning_of(message: Message) -> Any:
+    return next((message[field] for field in REASONING_FIELDS if field in message), None)
+
+
+def _with_reasoning_aliases(message: Message) -> Message:
+    """transformers offers reasoning under both names that templates look for."""
+    if len(message) == 2 or (reasoning := reasoning_of(message)) is None:
+        return message
+    return {"thinking": reasoning} | message | {"reasoning_content": reasoning}
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    return {**call, "function": {**call["function"], "arguments": to_json(call["function"]["arguments"])}}
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise Refusal(str(reason))

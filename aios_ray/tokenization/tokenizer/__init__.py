@@ -1,0 +1,1 @@
+"""From a job's tokenizer settings to the files that workers load without transformers."""

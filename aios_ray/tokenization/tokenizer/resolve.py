@@ -1,0 +1,233 @@
+"""Making a bundle. This is the only step of preparing that needs transformers.
+
+transformers does not always run `tokenizer.json` as it is written: a tokenizer class may rebuild parts of it.
+So the bundle holds what transformers really runs, and is held to `apply_chat_template` before it is used.
+"""
+
+import gc
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from aios_ray.errors import AiosError, UsageError
+from aios_ray.tokenization.masking.style import learn_style
+from aios_ray.tokenization.templates import probes
+from aios_ray.tokenization.templates.template import Refusal, Template
+from aios_ray.tokenization.tokenizer.bundle import Bundle, Facts
+from aios_ray.tokenization.tokenizer.slots import promote
+from aios_ray.tokenization.tokenizer.spec import TokenizerSpec, text_digest
+
+_WITHOUT_TORCH = (
+    "import sys; sys.modules['torch'] = None; "
+    "from aios_ray.tokenization.tokenizer.resolve import serve; serve()"
+)
+
+
+def resolve(spec: TokenizerSpec) -> Bundle:
+    with resolving(spec) as bundle:
+        return bundle()
+
+
+@contextmanager
+def resolving(spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
+    """Gives a function that waits for the bundle, so that the caller can do other things meanwhile."""
+    if "transformers" in sys.modules or spec.trust_remote_code:
+        yield partial(_resolve, spec)
+        return
+    # transformers imports torch where it finds it, which takes several times as long as all the rest.
+    with tempfile.TemporaryFile() as question:
+        pickle.dump(spec, question)
+        question.seek(0)
+        command = [sys.executable, "-P", "-c", _WITHOUT_TORCH]
+        child = subprocess.Popen(command, stdin=question, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    def wait() -> Bundle:
+        answer, _ = child.communicate()
+        # Whatever went wrong there happens again here, where it is reported properly.
+        return Bundle.unpacked(answer) if child.returncode == 0 else _resolve(spec)
+
+    with child:
+        try:
+            yield wait
+        finally:
+            child.kill()
+
+
+def serve() -> None:
+    gc.disable()  # This process only imports, loads and ends, so collecting and tidying up are time lost.
+    answer, sys.stdout = sys.stdout.buffer, sys.stderr
+    answer.write(_resolve(pickle.load(sys.stdin.buffer)).packed())
+    answer.flush()
+    os._exit(0)
+
+
+def _resolve(spec: TokenizerSpec) -> Bundle:
+    tokenizer = _load(spec)
+    if spec.template is not None:
+        tokenizer.chat_template = spec.template
+    given = _one_template(tokenizer.chat_template)
+    variables = {**tokenizer.special_tokens_map, **spec.settings.template_args}
+    if spec.settings.add_bos and tokenizer.bos_token is None:
+        raise UsageError(
+            f"add_bos is set, but the tokenizer of {spec.name} has no BOS token. Remove add_bos."
+        )
+    agrees = _encodes_as_saved(tokenizer) and _renders_alike(tokenizer, given, tokenizer.special_tokens_map)
+    trained = tokenizer.chat_template = given and _as_trained(given, tokenizer.special_tokens_map, spec)
+    if not (agrees and (trained == given or _renders_alike(tokenizer, trained, variables))):
+        raise AiosError(
+            f"The tokenizer of {spec.name} does more than its tokenizer.json and chat template say, so "
+            "its rows cannot be made exactly. Set tokenizer.name_or_path to a plain version of it."
+        )
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tokenizer.save_pretrained(folder)
+        tags = spec.settings.reserved_slot_tokens
+        promoted = promote(folder, tags, in_use=f"{trained} {variables}") if tags else {}
+        files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    if trained:
+        files["chat_template.jinja"] = trained.encode()  # Windows would have written other line ends.
+    return Bundle(
+        files,
+        Facts(
+            template_sha256=given and text_digest(given),
+            template_variables=variables,
+            text_bos_id=tokenizer.bos_token_id if spec.settings.add_bos or _adds_bos(tokenizer) else None,
+            eos_id=tokenizer.eos_token_id,
+            end_marker_ids=_end_markers(tokenizer, Template(trained, variables)) if trained else [],
+            promoted=promoted,
+        ),
+    )
+
+
+def bundle_in_memory(tokenizer: Any) -> Bundle:
+    """As much of a bundle as labelling conversations needs, from a tokenizer that is already loaded."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    files = {"tokenizer.json": backend.to_str().encode()}
+    if template := _one_template(tokenizer.chat_template):
+        files["chat_template.jinja"] = template.encode()
+    return Bundle(
+        files, Facts(None, dict(tokenizer.special_tokens_map), None, tokenizer.eos_token_id, [], {})
+    )
+
+
+def _load(spec: TokenizerSpec) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise AiosError(
+                f"The tokenizer of {spec.name} comes with code of its own. "
+                "If you trust that code, set model.trust_remote_code to true."
+            ) from error
+        reason = str(error).strip().partition("\n")[0]
+        raise AiosError(
+            f"Cannot load the tokenizer of {spec.name} ({type(error).__name__}: {reason}). "
+            "Check its files, or set tokenizer.name_or_path to another."
+        ) from error
+    if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
+        raise AiosError(
+            f"The tokenizer of {spec.name} is not built on the `tokenizers` library, so it gives no offsets "
+            "for labels. Set tokenizer.name_or_path to a version that has a tokenizer.json."
+        )
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _one_template(templates: str | dict[str, str] | None) -> str | None:
+    """Of named templates, transformers takes `tool_use` for a conversation with tools, and else `default`."""
+    if not isinstance(templates, dict):
+        return templates or None
+    if not {"default", "tool_use"} <= templates.keys():
+        return templates.get("default")
+    with_tools, default = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return "{% if tools is not none %}\n" + with_tools + "{%+ else %}\n" + default + "{%+ endif %}"
+
+
+def _as_trained(template: str, special_tokens: dict[str, Any], spec: TokenizerSpec) -> str:
+    """The template with the job's settings written in, so that the model is later prompted as it learned.
+
+    Jinja drops the line break after a tag, so a template that follows one still starts on a line of its own.
+    """
+    arguments = spec.settings.template_args
+    if spec.settings.add_bos:
+        template = _with_bos(template, {**special_tokens, **arguments})
+    for name, value in sorted(arguments.items()):
+        # transformers always passes the special tokens and `documents`, so being defined is not enough.
+        unless_given = "" if name in special_tokens else f"{name} if {name} | default(none) is not none else "
+        template = f"{{% set {name} = {unless_given}{value!r} %}}\n{template}"
+    return template
+
+
+def _with_bos(template: str, variables: dict[str, Any]) -> str:
+    probe, has_bos = Template(template, variables), set()
+    for conversation in probes.CONVERSATIONS:
+        with suppress(Refusal):
+            has_bos.add(probe.render(conversation).startswith(variables["bos_token"]))
+    if has_bos == {True}:
+        return template
+    if True not in has_bos:
+        return "{{ bos_token }}" + ("{# #}\n" if template[0].isspace() else "") + template
+    return (
+        "{% set conversation_text %}\n" + template.removesuffix("\n") + "{%+ endset %}"
+        "{{ bos_token if not conversation_text.startswith(bos_token) }}{{ conversation_text }}"
+    )
+
+
+def _adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+
+
+def _end_markers(tokenizer: Any, template: Template) -> list[int]:
+    """The first special token of each closer: generation should stop there."""
+    style = learn_style(template)
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    closers = (
+        tokenizer.encode(closer, add_special_tokens=False) for closer in (style.last_closer, style.closer)
+    )
+    firsts = (next((token for token in closer if token in special), None) for closer in closers)
+    return list(dict.fromkeys(token for token in firsts if token is not None))
+
+
+def _encodes_as_saved(tokenizer: Any) -> bool:
+    samples = [*probes.TEXTS, " a ".join(map(str, tokenizer.all_special_tokens))]
+    saved = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    ours = [encoding.ids for encoding in saved.encode_batch(samples, add_special_tokens=False)]
+    return bool(ours == tokenizer(samples, add_special_tokens=False)["input_ids"])
+
+
+def _renders_alike(tokenizer: Any, text: str | None, variables: dict[str, Any]) -> bool:
+    """Whether `apply_chat_template`, with no further argument, gives what `text` gives here."""
+    if text is None:
+        return True
+    ours = Template(text, variables, datetime.now())
+    for conversation in probes.CONVERSATIONS:
+        with suppress(Refusal):
+            rendered = ours.render(conversation)
+            expected = tokenizer.apply_chat_template(
+                ours.as_taken(conversation.messages), tools=conversation.tools, tokenize=False
+            )
+            # transformers reads the clock, which has moved on.
+            if rendered != expected and not ("strftime_now" in text and _differ_in_time(rendered, expected)):
+                return False
+    return True
+
+
+def _differ_in_time(ours: str, theirs: str) -> bool:
+    return re.sub(r"\d+", "", ours) == re.sub(r"\d+", "", theirs)

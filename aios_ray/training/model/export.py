@@ -1,0 +1,133 @@
+"""Writing a Hugging Face model folder, a layer at a time, so that no process holds the whole model."""
+
+import copy
+import itertools
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from aios_ray import folders
+from aios_ray.runs.base_model import PROCESSORS
+from aios_ray.runs.metrics import read_metrics
+from aios_ray.runs.reporting.model_card import model_card
+from aios_ray.storage import Storage
+from aios_ray.training.checkpoint import Reader, Tensors
+from aios_ray.training.devices import DTYPES, synchronize
+from aios_ray.training.model import lora
+from aios_ray.training.model.loaded_model import LoadedModel
+
+SHARD_BYTES = 2 << 30
+
+
+@torch.no_grad()
+def export(
+    subject: LoadedModel, read: lora.ReadTensor, step: int, dtype: str, target: Storage | None
+) -> None:
+    """Write the model to `target`. Workers without one only take their part in `read`."""
+    trained = {}
+    if subject.adapted:
+        named = subject.adapted.named_parameters(remove_duplicate=False)
+        trained = {name: read(weight).cpu() for name, weight in named if weight.requires_grad}
+    layers = _layers(subject, read, DTYPES[dtype])
+    if target is None:
+        for _ in layers:
+            # NCCL times a collective from when it is queued, so none may queue behind the uploads.
+            synchronize(subject.model.device)
+        return
+    with tempfile.TemporaryDirectory(dir=folders.scratch("exports")) as name:
+        staging = Path(name)
+        _write_weights(subject.model, layers, staging, target)
+        if subject.adapted:
+            lora.save_adapter(subject.adapted, trained, subject.pin.model, staging / "adapter")
+        _describe(subject, step, DTYPES[dtype], staging)
+        # config.json goes last: a folder that was cut short does not load.
+        for file in sorted(staging.rglob("*"), key=lambda path: path.name == "config.json"):
+            if file.is_file():
+                target.put(file.relative_to(staging).as_posix(), file)
+
+
+def export_checkpoint(subject: LoadedModel, step: int, dtype: str | None, target: Storage) -> None:
+    """Export a kept checkpoint in this one process. What was not trained comes from the base model."""
+    reader = Reader(subject.run, step)
+    names: dict[torch.Tensor, str] = {weight: name for name, weight in subject.model.named_parameters()}
+
+    def read(weight: torch.Tensor) -> torch.Tensor:
+        return reader.weight(names[weight]) if weight.requires_grad else weight
+
+    export(subject, read, step, dtype or reader.marker.precision, target)
+
+
+def _layers(subject: LoadedModel, read: lora.ReadTensor, dtype: torch.dtype) -> Iterator[Tensors]:
+    def value(name: str) -> torch.Tensor:
+        path, _, leaf = name.rpartition(".")
+        owner = subject.model.get_submodule(path)
+        owner = getattr(owner, "token_adapter", owner)
+        if hasattr(owner, "get_base_layer"):
+            return lora.merged(owner, leaf, read).to(dtype)
+        tensor = getattr(owner, leaf)
+        return read(tensor).to(dtype) if isinstance(tensor, torch.nn.Parameter) else tensor
+
+    for _, names in itertools.groupby(subject.names, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+        yield {name: value(name) for name in names}
+
+
+def _write_weights(model: PreTrainedModel, layers: Iterator[Tensors], staging: Path, target: Storage) -> None:
+    shard: Tensors = {}
+    homes: dict[str, str] = {}
+    sizes: list[int] = []
+
+    def flush(file: str) -> None:
+        save_file(shard, staging / file, {"format": "pt"})
+        target.put(file, staging / file)
+        (staging / file).unlink()
+        homes.update(dict.fromkeys(shard, file))
+        sizes.append(_bytes(shard))
+        shard.clear()
+
+    for layer in layers:
+        if shard and _bytes(shard) + _bytes(layer) > SHARD_BYTES:
+            flush(f"model-{len(sizes) + 1:05}.safetensors")
+        # transformers renames and fuses some tensors as it loads; other programs expect them as stored.
+        for name, tensor in revert_weight_conversion(model, layer).items():
+            shard[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    flush(f"model-{len(sizes) + 1:05}.safetensors" if sizes else "model.safetensors")
+    if len(sizes) > 1:
+        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": homes}
+        (staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _describe(subject: LoadedModel, step: int, dtype: torch.dtype, staging: Path) -> None:
+    shutil.copytree(subject.dataset.tokenizer_folder(), staging, dirs_exist_ok=True)
+    if subject.model.is_remote_code():
+        for code in subject.folder.glob("*.py"):
+            shutil.copyfile(code, staging / code.name)
+    config = copy.deepcopy(subject.model.config)
+    for name in PROCESSORS:  # Servers refuse a model that can see images without them.
+        if config.sub_configs and (subject.folder / name).is_file():
+            shutil.copyfile(subject.folder / name, staging / name)
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    config.architectures = [type(subject.model).__name__]
+    config.save_pretrained(staging)
+    generation = copy.deepcopy(getattr(subject.model, "generation_config", None) or GenerationConfig())
+    stops = generation.eos_token_id
+    stops = [*subject.dataset.end_marker_ids, *([stops] if isinstance(stops, int) else stops or [])]
+    generation.eos_token_id = list(dict.fromkeys(stops)) or None
+    generation._from_model_config = False
+    # Not `save_pretrained`, which refuses harmless settings that many published models have.
+    generation.to_json_file(staging / "generation_config.json")
+    card = model_card(subject.run.name, subject.pin, step, read_metrics(subject.run))
+    (staging / "README.md").write_text(card, encoding="utf-8")
+
+
+def _bytes(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())

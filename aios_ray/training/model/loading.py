@@ -1,0 +1,87 @@
+"""Opening the model that a run starts from."""
+
+import json
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from aios_ray import folders
+from aios_ray.cache.read.dataset import Dataset
+from aios_ray.errors import AiosError
+from aios_ray.runs.base_model import DESCRIPTIONS, PICKLES, SAFETENSORS, ModelOrigin, check_unchanged
+
+_STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def download(origin: ModelOrigin, trust_remote_code: bool) -> Path:
+    """The workers of a node share one download."""
+    check_unchanged(origin)
+    folder = origin.fetch([*DESCRIPTIONS, *SAFETENSORS, "tokenizer.json", *["*.py"] * trust_remote_code])
+    return folder if any(folder.glob(SAFETENSORS[0])) else origin.fetch(PICKLES)
+
+
+def open_model(folder: Path, trust_remote_code: bool) -> PreTrainedModel:
+    """The model as it is stored. Its weights are mapped from the files, and take no memory until changed."""
+    # transformers copies a model's own code to a folder that the workers of a node share, without a lock.
+    turn = FileLock(folders.scratch("pretrained") / "code.lock") if trust_remote_code else nullcontext()
+    try:
+        with turn:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=_stored_dtype(folder),
+                trust_remote_code=trust_remote_code,
+                use_kernels=False,
+                output_loading_info=True,
+            )
+    except (ValueError, OSError, SafetensorError) as error:
+        way = (
+            "If you trust its code, set model.trust_remote_code=true."
+            if "trust_remote_code" in str(error)
+            else "Check that model.name_or_path is a whole causal language model."
+        )
+        cause = " ".join(str(error).split()).split(". ")[0]
+        raise AiosError(f"Cannot load the model in {folder}: {cause}. {way}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise AiosError(
+            f"The model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}, which would "
+            "start at random. Check that model.name_or_path is a whole causal language model."
+        )
+    return model
+
+
+def new_tags(folder: Path, dataset: Dataset) -> dict[int, list[int]]:
+    """The id of each promoted tag that the model in `folder` has never seen, with the pieces that it was."""
+    promoted = {tag: slot for tag, slot in dataset.promoted.items() if slot.pieces}
+    known = {}
+    if promoted and (folder / "tokenizer.json").is_file():
+        added = json.loads((folder / "tokenizer.json").read_bytes()).get("added_tokens", [])
+        known = {token["content"]: token["id"] for token in added}
+    return {slot.id: list(slot.pieces) for tag, slot in promoted.items() if known.get(tag) != slot.id}
+
+
+@torch.no_grad()
+def seed_tags(model: PreTrainedModel, tags: dict[int, list[int]]) -> None:
+    """Start each tag as the mean of its pieces, in the input embedding and in an untied output one."""
+    if tags:
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+        for table in {table for layer in layers for table in layer.parameters()}:
+            table.data = table.data.float()
+            for tag, pieces in tags.items():
+                table[tag] = table[pieces].mean(0)
+
+
+def _stored_dtype(folder: Path) -> torch.dtype | str:
+    """From the files, since a config that names another type would have all weights converted at once."""
+    counts: Counter[str] = Counter()
+    for path in folder.glob(SAFETENSORS[0]):
+        with safe_open(path, "pt") as file:
+            for part in map(file.get_slice, file.keys()):
+                counts[part.get_dtype()] += torch.Size(part.get_shape()).numel()
+    return _STORED.get(max(counts, key=counts.__getitem__, default=""), "auto")

@@ -1,0 +1,1 @@
+"""How workers find each other, and how they divide a model and its data."""

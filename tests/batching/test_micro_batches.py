@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aios_ray.batching.batch import Batch
+from aios_ray.batching.micro_batches import FlopCounter, MicroBatching, share
+from aios_ray.batching.packing import pack
+from aios_ray.cache.read.rows import Rows
+
+LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=40).map(np.array)
+
+
+@given(LENGTHS)
+def test_packing_keeps_rows_whole_and_within_the_limit(lengths):
+    order, bounds = pack(lengths, 20)
+    assert sorted(order) == list(range(len(lengths)))
+    filled = np.add.reduceat(lengths[order], bounds[:-1])
+    assert filled.max() <= 20
+    assert np.count_nonzero(filled <= 10) <= 1
+
+
+def batch_of(lengths, max_seq_length):
+    """Tokens count up from 1, and all are marked as trained, even the first of each row."""
+    total, starts = lengths.sum(), np.cumsum(lengths) - lengths
+    rows = Rows(np.arange(1, total + 1, dtype=np.uint32), np.ones(total, bool), starts, lengths)
+    order, bounds = pack(lengths, max_seq_length)
+    batch = Batch.empty(lengths[order], bounds)
+    batch.fill(np.arange(len(order)), rows, order)
+    return batch
+
+
+def shares_of(batch, workers, batching):
+    return [share(batch, rank, workers, batching) for rank in range(workers)]
+
+
+@given(LENGTHS, st.integers(1, 5), st.integers(1, 4))
+def test_fixed_lines_have_one_length_and_are_no_more_than_the_sequences_need(lengths, workers, sequences):
+    batch = batch_of(lengths, 20)
+    for passes in shares_of(batch, workers, MicroBatching(20 * sequences, fixed_length=True)):
+        assert len(passes) <= -(-batch.sequences // (workers * sequences))
+        for micro in passes:
+            assert micro.input_ids.shape == micro.position_ids.shape == (1, micro.lengths.sum())
+            assert micro.input_ids.size == 20 * sequences
+            assert micro.position_ids.max() < lengths.max()
+
+
+@pytest.mark.parametrize(("workers", "sequences", "micro"), [(4, 32, 4), (8, 64, 1), (3, 8, 3)])
+def test_workers_get_shares_of_equal_cost(workers, sequences, micro):
+    """A few long rows among short ones, whose attention costs as much as all else in their sequence."""
+    lengths = np.random.default_rng(0).lognormal(5.5, 1.3, 4000).clip(5, 4096).astype(np.int64)
+    batch, cost = batch_of(lengths, 4096).cut(0, sequences), FlopCounter(1, 0.25, 1 / 2048)
+
+    def spent(micro):
+        return micro.input_ids.size + len(micro.targets) / 4 + (micro.lengths**2).sum() / 4096
+
+    costs = [
+        sum(map(spent, passes))
+        for passes in shares_of(batch, workers, MicroBatching(4096 * micro, cost=cost))
+    ]
+    assert max(costs) < 1.03 * np.mean(costs)
+
+
+@given(
+    LENGTHS,
+    st.integers(1, 5),
+    st.sampled_from([9, 20, 40, 80]),
+    st.sampled_from(["packed", "padded", "alone"]),
+)
+def test_each_label_is_predicted_once_from_its_own_row(lengths, workers, tokens, rows):
+    total, starts = lengths.sum(), np.cumsum(lengths) - lengths
+    shares = shares_of(batch_of(lengths, 20), workers, MicroBatching(tokens, rows))
+
+    assert len({len(passes) for passes in shares}) == 1
+    targets = []
+    for micro in (micro for passes in shares for micro in passes):
+        assert micro.input_ids.size <= tokens or len(micro.lengths) == 1
+        assert (micro.input_ids.flat[micro.positions] == micro.targets - 1).all()
+        row_starts = starts[np.searchsorted(starts, micro.targets - 1, "right") - 1]
+        assert (micro.position_ids.flat[micro.positions] == micro.targets - 2 - row_starts).all()
+        targets += micro.targets.tolist()
+    assert sorted(targets) == sorted(set(range(1, total + 1)) - set(starts + 1))

@@ -1,0 +1,131 @@
+"""What `prepare` says of bad samples and of doubtful rows."""
+
+import pytest
+
+from aios_ray.cache.build import request
+from aios_ray.errors import AiosError
+from aios_ray.job import load_job
+from aios_ray.pipeline.plan import plan
+from aios_ray.sources import pieces
+from tests.support import OLMO2, chat, downloaded, shared
+from tests.support.lab import CHATML, chats
+
+STRIPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+
+
+def test_clean_data_gets_no_warning(lab, capsys):
+    downloaded(OLMO2)
+    lab.write("first.jsonl", chats(50))
+    assert lab.prepare("first.jsonl").result()["warnings"] == []
+    gsm8k = shared("data/as-published/gsm8k_train_500.jsonl")
+    assert lab.prepare(gsm8k, tokenizer={"name_or_path": OLMO2}).result()["warnings"] == []
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "record", "template", "words"),
+    [
+        ("cut_answer", chat("a", "cat " * 300), CHATML, "max_seq_length"),
+        ("special_token", chat("say <|end|> now", "no"), CHATML, "special token"),
+        ("reasoning_stripped", chat("a", "<think>hmm</think>b"), STRIPS_REASONING, "strips the reasoning"),
+        ("left_out", {"messages": [*chat("a")["messages"], CALL]}, CHATML, "tool call"),
+        ("duplicate", chats(9)[4], CHATML, "the same content"),
+        ("no_end_marker", chat("a", "b", "c", "d"), "simple_chat", "no end marker"),
+    ],
+)
+def test_each_finding_has_a_count_and_an_example(lab, capsys, kind, record, template, words):
+    clean = [record for record in chats(9) if len(record["messages"]) == 2 or kind != "no_end_marker"]
+    path = lab.write("chat.jsonl", [*clean, record])
+    if "{" in template:
+        (lab.folder / "own.jinja").write_text(template)
+    settings = {
+        "tokenizer": {"chat_template": "own.jinja" if "{" in template else template},
+        "max_seq_length": 200,
+    }
+    for status in ("built", "hit"):
+        prepared = lab.prepare("chat.jsonl", **settings)
+        audit, (warning,) = prepared.dataset.statistics()["audit"], prepared.result()["warnings"]
+        assert (prepared.status, list(audit), audit[kind]["rows"]) == (status, [kind], 1)
+        assert words in warning
+        assert warning.endswith(f"Example: {path}, line {len(clean) + 1}.")
+        assert warning in capsys.readouterr().err
+
+
+def test_a_prompt_that_is_no_token_prefix_is_cured_by_a_slot(lab):
+    downloaded(OLMO2)
+    lab.write("chat.jsonl", [chat("Why?", "<think>\nWell.\n</think>\nSo.")])
+    tokenizer = {"name_or_path": OLMO2, "chat_template": "tulu_thinker"}
+    (warning,) = lab.prepare("chat.jsonl", tokenizer=tokenizer).result()["warnings"]
+    assert "reserved_slot_tokens" in warning
+    cured = lab.prepare("chat.jsonl", tokenizer=tokenizer | {"reserved_slot_tokens": ["<think>"]})
+    assert cured.result()["warnings"] == []
+
+
+def test_duplicates_in_large_data_are_estimated(lab, monkeypatch):
+    path = lab.write("twice.jsonl", chats(400) * 2)
+    monkeypatch.setattr(request, "_COUNTED_BYTES", path.stat().st_size // 3)
+    prepared = lab.prepare("twice.jsonl")
+    assert 300 < prepared.dataset.statistics()["audit"]["duplicate"]["rows"] < 500
+    assert "about" in prepared.result()["warnings"][0]
+
+
+def test_bad_samples_are_counted_and_placed_across_pieces(lab, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 4000)
+    path = lab.write("chat.jsonl", chats(300))
+    lines = path.read_text().splitlines()
+    lines[100:100] = ["", '{"messages": [', ""]
+    lines[250] = '{"messages": [{"role": "user", "content": "Hello?"}]}'
+    path.write_text("\n".join(lines))
+    result = lab.prepare("chat.jsonl").result()
+    assert result["shards_built"] > 5
+    assert (result["rows"], sum(result["dropped"].values()), result["dropped"]["no assistant turn"]) == (
+        299,
+        2,
+        1,
+    )
+    assert f"{path}, line 102: " in result["warnings"][0]
+    assert f"{path}, line 251: no assistant turn" in result["warnings"][0]
+    for seed in (42, 1):  # A hit, and a miss.
+        with pytest.raises(
+            AiosError, match=r"(?s)2 bad samples among 301.*line 251.*raise data.max_bad_fraction"
+        ):
+            lab.prepare("chat.jsonl", max_bad_fraction=0.005, seed=seed)
+    assert len([key for key in lab.keys("datasets") if key.endswith("manifest.json")]) == 1
+
+
+def test_a_hit_speaks_of_this_jobs_files(lab):
+    path = lab.write("old/a.jsonl", [*chats(200), chats(1)[0], chat("Hello?")])
+    lab.prepare("old/*.jsonl")
+    (lab.folder / "new").mkdir()
+    path = path.rename(lab.folder / "new/b.jsonl")
+    prepared = lab.prepare("new/*.jsonl")
+    bad, duplicate = prepared.result()["warnings"]
+    assert (prepared.status, "old/" in bad + duplicate) == ("hit", False)
+    assert (f"{path}, line 202" in bad, f"{path}, line 201" in duplicate) == (True, True)
+    with pytest.raises(AiosError, match=r"new/b\.jsonl, line 202"):
+        plan(load_job(lab.job_file("new/*.jsonl", max_bad_fraction=0)))
+
+
+def test_plan_warns_of_a_source_that_will_stop_the_job(lab, capsys):
+    lab.write("chat.jsonl", [*chats(5), chat("Hello?")])
+    assert plan(load_job(lab.job_file("chat.jsonl")))["rows"] == 5
+    assert "will probably stop the job: of about 6 samples, 1 are bad" in capsys.readouterr().err
+
+
+def test_a_file_name_that_is_not_unicode(lab):
+    lab.write("data/caf\udce9.jsonl", chats(1) * 2)
+    for status in ("built", "hit"):
+        result = lab.prepare().result()
+        assert (result["status"], result["warnings"][0].endswith("caf\\udce9.jsonl, line 2.")) == (
+            status,
+            True,
+        )
+
+
+@pytest.mark.parametrize("part", ["system", "input", "history", "tools"])
+def test_a_misspelt_optional_column_is_warned_of(lab, capsys, part):
+    lab.write("a.jsonl", [{"prompt": "red", "completion": "blue", "rules": None}])
+    for column, warned in [("rlues", True), ("rules", False), ("(none)", False)]:
+        lab.prepare({"path": "a.jsonl", "columns": {part: column}})
+        assert (f"names '{column}', which the first records" in capsys.readouterr().err) == warned

@@ -1,0 +1,148 @@
+"""The embedded Ray, and addresses that lead nowhere."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from aios_ray.executors.executor import Executor
+from aios_ray.executors.process_cleanup import ProcessCleanup
+from aios_ray.executors.signals import postponed_signals
+from tests.support import aios, need
+from tests.support.lab import Lab
+from tests.support.servers import free_port, wait_until
+
+SECOND_ADDRESS = "192.0.2.1"
+
+
+def marked(mark):
+    """The live processes that have inherited `mark`."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == mark:
+                found.append(process)
+    return found
+
+
+def start(lab, mark, *prefix):
+    command = [*prefix, sys.executable, "-m", "aios_ray", "prepare", lab.job_file(executor="ray"), "--json"]
+    # Ray renames its workers, which would overwrite the environment that `marked` reads.
+    env = {**os.environ, "TEST_MARK": mark, "SPT_NOENV": "1"}
+    return subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+    )
+
+
+def test_embedded_ray_keeps_to_loopback_and_leaves_nothing(isolated, lab):
+    # In a network of its own, with a second address that leads nowhere, so that a wider listener would show.
+    setup = (
+        f'PATH=$PATH:/usr/sbin; ip link set lo up && ip address add {SECOND_ADDRESS}/32 dev lo && exec "$@"'
+    )
+    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", setup, "sh"]
+    need(
+        sys.platform == "linux" and not subprocess.run([*prefix, "true"]).returncode, "no network namespaces"
+    )
+    lab.write_files()
+    mark, listening, calls_out = uuid.uuid4().hex, set(), set()
+    job = start(lab, mark, *prefix)
+
+    def has_ended():
+        with suppress(psutil.Error, OSError):
+            if Path(f"/proc/{job.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink():
+                for table in Path(f"/proc/{job.pid}/net").glob("tcp*"):
+                    sockets = [line.split() for line in table.read_text().splitlines()]
+                    listening.update(fields[1].partition(":")[0] for fields in sockets if fields[3] == "0A")
+                names, counts = map(str.split, Path(f"/proc/{job.pid}/net/snmp").read_text().splitlines()[:2])
+                calls_out.add(counts[names.index("OutNoRoutes")])
+        return job.poll() is not None
+
+    wait_until(has_ended, "the job", seconds=400)
+    output, errors = job.communicate()
+    assert json.loads(output)["shards_built"] == 3
+    assert {line.split()[0] for line in errors.decode().splitlines()} == {
+        "Dataset",
+        "Starting",
+        "Tokenizing:",
+    }
+    assert listening
+    assert calls_out == {"0"}
+    assert all(address.endswith("0100007F") for address in listening), listening
+    assert marked(mark) == []
+    assert lab.rows() == Lab(lab.folder, str(lab.folder / "direct")).rows()
+
+
+@pytest.mark.parametrize(("when", "number"), [("raylet", signal.SIGINT), ("ray::", signal.SIGTERM)])
+def test_a_stopped_job_leaves_no_process_and_no_lease(isolated, lab, when, number):
+    lab.write_files()
+    lab.prepare("data/0.jsonl")
+    mark = uuid.uuid4().hex
+    job = start(lab, mark)
+
+    def is_running():
+        with suppress(psutil.Error):
+            return any(process.name().startswith(when) for process in marked(mark))
+
+    wait_until(is_running, when, seconds=400)
+    (os.killpg if number == signal.SIGINT else os.kill)(job.pid, number)
+    _, errors = job.communicate()
+    assert job.returncode == 128 + number
+    assert b"Traceback" not in errors
+    assert (marked(mark), lab.keys("leases")) == ([], [])
+
+
+@pytest.mark.parametrize(("signals", "done"), [(1, [0, "all"]), (2, [0])])
+def test_one_signal_waits_for_ray_to_start_and_a_second_does_not(signals, done):
+    steps, before = [], signal.getsignal(signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt), postponed_signals():
+        for number in range(signals):
+            signal.raise_signal(signal.SIGINT)
+            steps.append(number)
+        steps.append("all")
+    assert (steps, signal.getsignal(signal.SIGTERM)) == (done, before)
+
+
+def test_an_orphan_is_ended_too_but_no_earlier_child():
+    mark = uuid.uuid4().hex
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as earlier:
+        offspring = ProcessCleanup()
+        with offspring.marking():
+            subprocess.run(f"TEST_MARK={mark} sleep 60 &", shell=True)
+        with offspring.ended_after():
+            wait_until(lambda: marked(mark), "the orphan")
+        assert (marked(mark), earlier.poll()) == ([], None)
+
+
+def test_small_work_starts_nothing(monkeypatch):
+    monkeypatch.setattr(Executor, "start", lambda session: pytest.fail("started Ray"))
+    with Executor() as session:
+        assert list(session.run_tasks(abs, [-1, -2], seconds=3)) == [(0, 1), (1, 2)]
+        assert list(session.run_tasks(abs, [-1], seconds=3000)) == [(0, 1)]
+
+
+@pytest.mark.parametrize(("seconds", "on_ray"), [(100, False), (1000, True)])
+def test_only_minutes_of_work_start_an_embedded_ray(monkeypatch, seconds, on_ray):
+    monkeypatch.setattr("aios_ray.executors.executor._cores", lambda: 2)
+    monkeypatch.setattr("aios_ray.executors.pool.run_on_processes", lambda *_: "processes")
+    monkeypatch.setattr(Executor, "start", lambda session: sys.exit("Ray"))
+    with pytest.raises(SystemExit, match="Ray" if on_ray else "processes"):
+        sys.exit(Executor().run_tasks(abs, [-1, -2], seconds))
+
+
+def test_wrong_addresses_fail_at_once(lab):
+    lab.write_files(files=1)
+    lab.prepare(train_on="all")
+    job = lab.job_file(executor="ray")
+    nobody = f"127.0.0.1:{free_port()}"
+    assert (
+        f"No Ray cluster answers at {nobody}"
+        in aios("prepare", job, env={"RAY_ADDRESS": nobody}, status=1).stderr
+    )
+    assert "HOST:PORT" in aios("prepare", job, env={"RAY_ADDRESS": f"ray://{nobody}"}, status=2).stderr

@@ -1,0 +1,128 @@
+"""The whole command on one machine, without Ray: workers as plain processes, or under torchrun."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from aios_ray.errors import AiosError
+from aios_ray.job import TrainSettings
+from aios_ray.launchers.local import Machine
+from tests.launchers.cable import assert_plays
+from tests.launchers.training_jobs import STEPS, SlowJob, without_ray
+from tests.support import aios, servers
+from tests.training.reference import curve
+
+RARELY = "train.checkpoint_every_steps=1000"
+
+
+def workers_of(driver):
+    return psutil.Process(driver.pid).children(recursive=True)
+
+
+def alive(processes):
+    return [process for process in processes if process.is_running() and process.status() != "zombie"]
+
+
+def test_a_run_survives_one_thing_after_another(isolated, tmp_path):
+    job = SlowJob(tmp_path, str(tmp_path / "storage"))
+    env = {**without_ray(tmp_path), "AIOS_SCRATCH": str(tmp_path / "scratch")}
+    with job.training("train.workers=1", env=env) as driver:
+        job.wait_for_checkpoint(driver, 1)
+        assert "already being trained" in aios("train", job.path, env=env, status=1).stderr
+
+        # The restart after the killed worker finds a damaged shard, and there is no copy of it.
+        (shard,) = (tmp_path / "storage" / "shards").rglob("*.parquet")
+        shard.write_bytes(shard.read_bytes()[::-1])
+        shutil.rmtree(tmp_path / "scratch" / "shards", ignore_errors=True)
+        (worker,) = workers_of(driver)
+        worker.kill()
+        job.wait_for_checkpoint(driver, 3)
+        assert "A worker died (killed, as for lack of memory). Restarting from the last" in job.said()
+        assert "Rebuilding it" in job.said()
+
+        orphans = workers_of(driver)
+        driver.kill()
+        servers.wait_until(lambda: not alive(orphans), "the killed driver's worker to end", 10)
+
+    with job.training(RARELY, env=env) as driver:
+        job.wait_for_step(driver)
+        killed, other = workers_of(driver)
+        killed.kill()
+        servers.wait_until(lambda: "loss" in job.said().partition("Restarting")[2], "the restart")
+        assert not alive([other])
+
+        saved = job.saved()
+        workers_of(driver)[1].terminate()
+        servers.wait_until(lambda: "loss" in job.said().partition("told to leave")[2], "the next restart")
+        assert job.attempts()[-2].last_step == job.saved() > saved
+
+        started = workers_of(driver)
+        sockets = [found for worker in started for found in worker.net_connections()]
+        assert {found.laddr.ip for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
+        os.killpg(driver.pid, signal.SIGINT)
+        assert driver.wait(120) == 130
+        assert (len(started), alive(started)) == (2, [])
+    assert curve(job.run, "step") == list(range(1, job.saved() + 1))
+    assert f"Step {job.saved()} of {STEPS} is saved" in job.said()
+    assert Path(job.run.url("report.html")).exists()
+
+    job.brake.unlink()
+    aios("train", job.path, RARELY, "train.workers=1", env=env)
+    job.assert_learned_as_if_undisturbed()
+
+
+def test_sigterm_before_the_first_step_stops_at_once(tmp_path):
+    job = SlowJob(tmp_path, str(tmp_path / "storage"))
+    with job.training("train.device=cpu", "train.workers=1") as driver:
+        servers.wait_until(lambda: job.attempts() or driver.poll() is not None, "the attempt")
+        started = workers_of(driver)
+        driver.terminate()
+        assert (driver.wait(60), alive(started)) == (143, [])
+    assert "No step is saved" in job.said()
+
+
+@pytest.mark.parametrize("library", ["torch", "peft"])
+def test_a_worker_that_cannot_start_is_not_retried(tmp_path, library):
+    job = SlowJob(tmp_path, str(tmp_path / "storage"))
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken" / f"{library}.py").write_text("raise ImportError('it is broken')")
+    arguments = ["train", job.path, "model.lora.rank=2", "train.workers=1"]
+    said = aios(*arguments, env={"PYTHONPATH": str(tmp_path / "broken")}, status=1).stderr
+    assert "it is broken" in said and "Restarting" not in said
+
+
+def test_more_workers_than_the_machine_has_room_for():
+    many = TrainSettings(workers=4096, global_batch_sequences=4096)
+    with pytest.raises(AiosError, match=r"cannot run 4,096 workers: it has 8 GPUs\. Lower train\.workers"):
+        Machine(many).workers(gpus=8, at_least=9)
+    with pytest.raises(AiosError, match="no GPU in use, and the cores for"):
+        Machine(many).workers(gpus=0, at_least=4096)
+    assert Machine(many).workers(gpus=8, at_least=2) == 8
+    assert Machine(TrainSettings(workers=4)).workers(gpus=0, at_least=4) == 4
+
+
+def test_torchrun_restarts_workers_on_two_nodes(isolated, tmp_path):
+    assert_plays("two_torchruns", tmp_path)
+
+
+def test_under_torchrun_sigterm_saves(isolated, tmp_path):
+    job = SlowJob(tmp_path, str(tmp_path / "storage"))
+    torchrun = [Path(sys.executable).with_name("torchrun"), f"--master-port={servers.free_port()}"]
+    env = {**without_ray(tmp_path), "OMP_NUM_THREADS": "1"}
+    with job.training(RARELY, launcher=[*torchrun, "--nproc-per-node=2"], env=env) as driver:
+        job.wait_for_step(driver)
+        driver.terminate()
+        assert driver.wait(120) != 0
+    assert f"Step {job.saved()} of {STEPS} is saved" in job.said()
+    job.brake.unlink()
+    with job.training(
+        RARELY, "train.workers=1", launcher=[*torchrun, "--nproc-per-node=1"], env=env
+    ) as driver:
+        assert driver.wait(300) == 0
+    job.assert_learned_as_if_undisturbed()
+    assert "was finished already" in aios("train", job.path, env=env).stdout

@@ -1,0 +1,90 @@
+"""Ray's part in training: placing workers, and bringing them back."""
+
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.launchers.cable import assert_plays
+from tests.launchers.training_jobs import SlowJob
+from tests.support import aios, servers
+from tests.training.reference import curve
+
+PREEMPT_A_NODE = """
+import time, ray
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+address = ray.init().address_info["gcs_address"]
+node = next(node["NodeID"] for node in ray.nodes() if node["Resources"].get("CPU"))
+deadline = int(time.time() + 600) * 1000
+ray._raylet.GcsClient(address).drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "test", deadline)
+"""
+
+
+def test_more_workers_than_the_cluster_can_place(ray_cluster, s3, tmp_path):
+    path = SlowJob(tmp_path, s3).path
+    done = aios(
+        "train", path, "train.workers=3", "train.global_batch_sequences=3", env=ray_cluster.env, status=1
+    )
+    assert "can never place 3 workers of 1 CPU each: it has room for 2" in done.stderr
+    done = aios("train", path, "train.device=cuda", env=ray_cluster.env, status=1)
+    assert "can never place 2 workers of 1 GPU each: it has room for 0" in done.stderr
+    done = aios(
+        "train", path, "train.device=cuda", "train.gpu_memory_gb=0.0001", env=ray_cluster.env, status=2
+    )
+    assert "Under ddp, its weights, gradients and optimizer state take" in done.stderr
+
+
+def test_a_storage_that_the_workers_do_not_see_is_not_retried(ray_cluster, tmp_path, monkeypatch):
+    with servers.minio(tmp_path) as other:
+        for name, value in other.env.items():
+            monkeypatch.setenv(name, value)
+        path = SlowJob(tmp_path, f"s3://{other.bucket}/elsewhere").path
+        done = aios("train", path, "train.workers=1", env=ray_cluster.env, status=1)
+    assert "does not see this run in s3://aios-tests/elsewhere" in done.stderr
+    assert "Restarting" not in done.stderr
+
+
+def test_sigterm_before_the_first_step_stops_at_once(ray_cluster, s3, tmp_path):
+    job = SlowJob(tmp_path, s3)
+    with job.training("train.workers=1", env=ray_cluster.env) as driver:
+        servers.wait_until(lambda: job.attempts() or driver.poll() is not None, "the attempt")
+        time.sleep(2)
+        driver.terminate()
+        assert driver.wait(60) == 143
+    assert "No step is saved" in job.said()
+
+
+@pytest.mark.timeout(1200)
+def test_a_run_survives_one_thing_after_another(ray_cluster, s3, tmp_path):
+    job = SlowJob(tmp_path, s3)
+    with job.training("train.workers=1", env=ray_cluster.env) as driver:
+        job.wait_for_checkpoint(driver, 1)
+        processes = [p for node in ray_cluster.nodes for p in psutil.Process(node.pid).children(True)]
+        next(process for process in processes if "RayTrainWorker" in " ".join(process.cmdline())).kill()
+        job.wait_for_checkpoint(driver, 2)
+        assert "Restarting from the last checkpoint" in job.said()
+        driver.kill()
+
+    # Two workers fit only if the killed driver's worker is gone.
+    with job.training("train.strategy=fsdp", env=ray_cluster.env) as driver:
+        job.wait_for_checkpoint(driver, 3)
+        subprocess.run(
+            [sys.executable, "-c", PREEMPT_A_NODE], env={**os.environ, **ray_cluster.env}, check=True
+        )
+        servers.wait_until(lambda: "told to leave" in job.said(), "the workers to save")
+        job.brake.unlink()
+        assert driver.wait(300) == 0
+        assert "only 1 of 2 workers can be had" in job.said()
+
+    *_, preempted, last = job.attempts()
+    assert last.resumed_from == preempted.last_step
+    assert (preempted.workers, curve(job.run, "workers")[-1]) == (2, 1)
+    job.assert_learned_as_if_undisturbed()
+
+
+@pytest.mark.timeout(900)
+def test_two_real_nodes_lose_one(isolated, tmp_path):
+    assert_plays("two_namespaces", tmp_path)

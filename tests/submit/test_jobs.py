@@ -1,0 +1,280 @@
+"""`aios jobs` and `--wait`. The tests write what the operator, the scheduler and Kueue would."""
+
+import json
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from aios_ray.storage import open_storage
+from aios_ray.submit import follow
+from aios_ray.submit.kubernetes import pending
+from tests.submit.conftest import cli, remote_job
+from tests.support.servers import wait_until
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(follow, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(follow, "OBSTACLE_SECONDS", 0)
+
+
+@pytest.fixture
+def job(team, kubelet, tmp_path):
+    name = json.loads(cli("submit", remote_job(tmp_path, name="tutor"), "--json").stdout)["name"]
+    namespace = team.namespace
+    template = namespace.get("RayJob", name)["spec"]["submitterPodTemplate"]
+
+    def report(deployment, outcome=None, **more):
+        namespace.set_status("RayJob", name, jobDeploymentStatus=deployment, jobStatus=outcome, **more)
+
+    def add_pod(pod, labels=None):
+        kubelet.place(namespace, pod, template, labels or {"job-name": name})
+
+    return SimpleNamespace(name=name, namespace=namespace, report=report, add_pod=add_pod)
+
+
+def between_looks(monkeypatch, action):
+    monkeypatch.setattr(follow, "time", SimpleNamespace(monotonic=time.monotonic, sleep=action))
+
+
+def status_of(name):
+    return json.loads(cli("jobs", "status", name, "--json").stdout)
+
+
+class Relay:
+    """A way to the API server that can be cut."""
+
+    def __init__(self, port):
+        self.listener, self.target = socket.create_server(("127.0.0.1", 0)), ("127.0.0.1", port)
+        self.open, self.refused, self.sockets = True, 0, []
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self.listener.accept()[0]:
+                if not self.open:
+                    self.refused += 1
+                    near.close()
+                    continue
+                self.sockets += [near, far := socket.create_connection(self.target)]
+                for pair in ((near, far), (far, near)):
+                    threading.Thread(target=self._copy, args=pair, daemon=True).start()
+
+    def _copy(self, source, sink):
+        with suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+
+    def cut(self):
+        self.open = False
+        for connection in self.sockets:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.mark.parametrize(
+    ("deployment", "outcome", "state", "exit_status"),
+    [
+        ("Complete", "SUCCEEDED", "succeeded", 0),
+        ("Complete", "STOPPED", "stopped", 1),
+        ("Failed", "FAILED", "failed", 1),
+        ("Failed", "SUCCEEDED", "failed", 1),
+        ("ValidationFailed", None, "failed", 1),
+        ("Running", "FAILED", "running", None),
+        ("Running", "SUCCEEDED", "running", None),
+        ("Retrying", "FAILED", "retrying", None),
+        ("Initializing", None, "starting", None),
+    ],
+)
+def test_only_complete_and_succeeded_is_success(job, deployment, outcome, state, exit_status):
+    job.report(deployment, outcome)
+    assert status_of("tutor")["state"] == state
+    assert cli("jobs", "ls").stdout.splitlines()[1].split()[:4] == [job.name, "tutor", "train", state]
+    if exit_status is not None:
+        cli("jobs", "logs", job.name, "--follow", status=exit_status)
+
+
+def test_following_outlasts_a_lost_connection_and_a_retry_and_shows_each_line_once(
+    job, kubelet, plane, capsys
+):
+    from aios_ray.submit.kubernetes.api import Api
+    from aios_ray.submit.kubernetes.jobs import KubeRayJobs
+
+    relay = Relay(int(plane.url.rpartition(":")[2]))
+    url, shown = f"https://127.0.0.1:{relay.listener.getsockname()[1]}", []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", str(plane.kubeconfig(plane.token, job.namespace.name, url)))
+        jobs = KubeRayJobs(Api())
+    job.report("Running", "RUNNING")
+    job.add_pod("first")
+    kubelet.logs["first"] += [(datetime.now(UTC), "same\n")] * 2
+    with ThreadPoolExecutor() as pool, relay.listener:
+        try:
+            following = pool.submit(follow.follow, jobs, job.name, shown.append)
+            wait_until(lambda: len(shown) == 2, "the first lines")
+            relay.cut()
+            kubelet.write("first", "while away\n")
+            wait_until(lambda: relay.refused > 2, "new attempts")
+            relay.open = True
+            wait_until(lambda: len(shown) == 3, "the missed line")
+            job.report("Retrying", "FAILED")
+            job.namespace.delete("Pod", "first")
+            job.add_pod("second")
+            kubelet.write("second", "again\n")
+        finally:
+            relay.open = True
+            job.report("Complete", "SUCCEEDED")
+        assert following.result(120).state == "succeeded"
+    assert shown == ["same", "same", "while away", "again"]
+    assert capsys.readouterr().err.count("Trying on") == 1
+
+
+def test_a_waiting_job_says_why(job, monkeypatch):
+    namespace = job.namespace
+    assert status_of(job.name)["state"] == "new"
+    monkeypatch.setattr(pending, "_OPERATOR_SECONDS", -5)
+    assert "operator has not taken the job" in status_of(job.name)["waiting"][0]
+
+    job.report("Running", rayClusterName="aios")
+    unplaced = {
+        "type": "PodScheduled",
+        "status": "False",
+        "message": "0/3 nodes: Insufficient nvidia.com/gpu.",
+    }
+    for pod in ("gpu-1", "gpu-2"):
+        job.add_pod(pod, {"ray.io/cluster": "aios", "aios-ray/role": "gpu"})
+        namespace.set_status("Pod", pod, phase="Pending", conditions=[unplaced])
+    job.add_pod("cpu-1", {"ray.io/cluster": "aios", "aios-ray/role": "cpu"})
+    pulling = {"waiting": {"reason": "ImagePullBackOff", "message": 'Back-off pulling image "aios-ray"'}}
+    container = {"name": "ray-job-submitter", "state": pulling, "image": "x", "imageID": "", "ready": False}
+    namespace.set_status(
+        "Pod", "cpu-1", phase="Pending", containerStatuses=[{**container, "restartCount": 0}]
+    )
+    failure = {"type": "ReplicaFailure", "status": "True", "reason": "FailedCreateWorkerPod"}
+    failure |= {"message": "exceeded quota: gpus", "lastTransitionTime": "2026-01-01T00:00:00Z"}
+    namespace.set_status("RayCluster", "aios", conditions=[failure])
+    for name, seen in [("fresh", datetime.now(UTC)), ("stale", datetime(2020, 1, 1, tzinfo=UTC))]:
+        event = {"type": "Warning", "reason": "FailedCreate", "message": f"exceeded quota: {name}"}
+        event |= {"involvedObject": {"kind": "Job", "name": job.name, "namespace": namespace.name}}
+        namespace.create("Event", {"metadata": {"name": name}, "lastTimestamp": f"{seen:%FT%TZ}", **event})
+    try:
+        waiting = status_of(job.name)["waiting"]
+        looks = count(1)
+
+        def fail_after_three_looks(_seconds):
+            if next(looks) == 3:
+                job.report("Failed", reason="PreRunningDeadlineExceeded")
+
+        between_looks(monkeypatch, fail_after_three_looks)
+        said = cli("jobs", "logs", job.name, "-f", status=1).stderr
+    finally:
+        namespace.set_status("RayCluster", "aios", conditions=None)
+    assert waiting == [
+        "KubeRay cannot create a pod of aios: exceeded quota: gpus",
+        'A cpu pod cannot pull its image: Back-off pulling image "aios-ray". '
+        "Check the chart's image.repository, image.tag and image.pullSecrets.",
+        "A gpu pod is unschedulable: 0/3 nodes: Insufficient nvidia.com/gpu.",
+        "Job FailedCreate: exceeded quota: fresh",
+    ]
+    assert said.count("Waiting: A gpu pod is unschedulable") == 1 and "cluster.start_timeout_minutes" in said
+
+
+def test_a_queued_job_gives_kueues_reason(team, tmp_path):
+    manifests = json.loads(
+        cli("submit", remote_job(tmp_path), "cluster.queue=h100", "--dry-run", "--json").stdout
+    )
+    queued = team.namespace.create("RayJob", manifests["manifests"][1])["metadata"]
+    team.namespace.set_status("RayJob", queued["name"], jobDeploymentStatus="Suspended")
+    pending = {
+        "type": "QuotaReserved",
+        "status": "False",
+        "message": "insufficient unused quota for nvidia.com/gpu",
+    }
+    metadata = {"name": "rayjob", "labels": {"kueue.x-k8s.io/job-uid": queued["uid"]}}
+    team.namespace.create("Workload", {"metadata": metadata, "status": {"conditions": [pending]}})
+    status = status_of(queued["name"])
+    assert (status["state"], status["waiting"]) == (
+        "queued",
+        [f"The job is in the queue h100: {pending['message']}"],
+    )
+
+
+def test_nothing_is_queued_if_preparing_fails(team, tmp_path):
+    def fail_it():
+        wait_until(lambda: team.namespace.items("RayJob"), "the job")
+        name = team.namespace.items("RayJob")[0]["metadata"]["name"]
+        team.namespace.set_status("RayJob", name, jobDeploymentStatus="Failed", message="Error: bad samples")
+
+    threading.Thread(target=fail_it, daemon=True).start()
+    assert "bad samples" in cli("submit", remote_job(tmp_path), "cluster.queue=h100", status=1).stderr
+    assert [job["metadata"]["annotations"]["aios-ray/command"] for job in team.namespace.items("RayJob")] == [
+        "prepare"
+    ]
+
+
+def test_waiting_ends_without_an_operator_and_when_the_job_is_deleted(job, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(follow, "PATIENCE_SECONDS", 0.2)
+        assert "No operator has taken" in cli("jobs", "logs", job.name, "-f", status=1).stderr
+    between_looks(monkeypatch, lambda _: job.namespace.delete("RayJob"))
+    assert "it was cancelled" in cli("jobs", "logs", job.name, "-f", status=1).stderr
+
+
+def test_a_failed_jobs_log_outlives_its_cluster_its_pod_and_itself(team, job, kubelet):
+    job.report("Failed", "FAILED", message="Job entrypoint command failed.\nError: the end")
+    job.add_pod("submitter")
+    kubelet.write("submitter", "from the pod \x1b]0;title\x07\n")
+    kubelet.write("submitter", "2026-01-01 00:00:00,000\tERR cli.py:74 -- \x1b[31m--------\x1b[39m\n")
+    kubelet.write("submitter", "from the pod, repeated by Ray\n")
+    assert cli("jobs", "logs", "tutor").stdout == "from the pod \\x1b]0;title\\x07\n"
+    del kubelet.logs["submitter"]
+    assert cli("jobs", "logs", "tutor").stdout.endswith("Error: the end\n")
+    for attempt in ("1", "2"):
+        open_storage(team.storage).put(f"logs/{job.name}/{attempt}.log", f"stored {attempt}\n".encode())
+    stored = "Attempt 1 of 2:\nstored 1\nAttempt 2 of 2:\nstored 2\n"
+    assert cli("jobs", "logs", "tutor").stdout == stored
+    elsewhere = cli("jobs", "logs", "tutor", env={"AWS_ENDPOINT_URL": None})
+    assert "Error: the end" in elsewhere.stdout and "AWS_ENDPOINT_URL" in elsewhere.stderr
+    assert "Error: the end" in cli("jobs", "status", "tutor").stdout
+    team.namespace.delete("RayJob", job.name)
+    assert cli("jobs", "logs", job.name).stdout == stored
+
+
+def test_cancel_deletes_only_a_job_that_is_going(job):
+    job.report("Failed")
+    assert "had ended already" in cli("jobs", "cancel", "tutor").stdout
+    job.report("Running", "RUNNING")
+    assert json.loads(cli("jobs", "cancel", "tutor", "--json").stdout) == {
+        "name": job.name,
+        "cancelled": True,
+    }
+    assert "There are no jobs" in cli("jobs", "ls").stdout
+    for command in ("status", "logs", "cancel"):
+        assert "There is no job" in cli("jobs", command, job.name, status=1).stderr
+    assert "There is no job" in cli("jobs", "status", "My Run/1", status=1).stderr
+    job.namespace.create("RayJob", {"metadata": {"name": "tutor"}, "spec": {"entrypoint": "python other.py"}})
+    assert "There is no job" in cli("jobs", "cancel", "tutor", status=1).stderr
+
+
+def test_a_job_that_the_operator_lost_touch_with_can_be_cancelled(job):
+    job.report("Failed", "RUNNING", reason="JobStatusCheckTimeoutExceeded")
+    assert "may still be running" in cli("jobs", "logs", job.name, "-f", status=1).stderr
+    assert "Cancelled" in cli("jobs", "cancel", job.name).stdout
+    assert job.namespace.items("RayJob") == []
+
+
+@pytest.mark.parametrize(("outcome", "cluster"), [(None, "aios"), ("RUNNING", "gone")])
+def test_waiting_ends_in_states_that_the_operator_never_leaves(job, monkeypatch, outcome, cluster):
+    """A submitter that cannot start, and a cluster that was deleted."""
+    job.report("Running", outcome, rayClusterName=cluster)
+    monkeypatch.setattr(
+        follow, "time", SimpleNamespace(monotonic=count(0, 600).__next__, sleep=lambda _: None)
+    )
+    assert f"The job {job.name} is stuck." in cli("jobs", "logs", job.name, "-f", status=1).stderr

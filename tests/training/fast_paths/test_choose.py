@@ -1,0 +1,162 @@
+"""The check at start-up: what it refuses, what it records, and that the result stays a plain loop's."""
+
+import gzip
+import itertools
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from aios_ray.errors import UsageError
+from aios_ray.runs.history import ComputePath, read_history
+from aios_ray.runs.worker_spec import Interruption
+from tests.cli.in_process import aios
+from tests.support import write_jsonl
+from tests.support.models import WORDS, conversations, tiny_model
+from tests.training.crew import trace_only
+from tests.training.reference import assert_follows, curve, plain_loop
+
+
+def attempt_of(trained):
+    return read_history(trained.run).attempts[-1]
+
+
+def test_a_run_records_its_path_and_its_times(straight):
+    attempt = attempt_of(straight)
+    assert attempt.path == ComputePath("fp32", "cpu_flash", True, True, False, 1, 0, 2)
+    assert attempt.seconds.keys() == {"load", "check", "resume", "last_checkpoint", "export"}
+    assert all(0 < seconds < straight.seconds for seconds in map(attempt.seconds.get, ("load", "check")))
+    assert "attention cpu_flash" in aios(
+        "runs", "show", straight.run.name, "--storage", straight.run.storage.uri
+    )
+    assert "fp32, not compiled, cpu_flash attention" in Path(straight.run.url("report.html")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "sequences", "told"),
+    [
+        ({"floor_scale": 8192}, 5, None),
+        ({"floor_scale": 192}, 2, "beyond token 19"),
+        ({"floor_scale": 40}, 1, "or a single row"),
+        ({"attention_chunk_size": 20}, 5, "its own attention (sdpa)"),
+    ],
+    ids=["far off", "two sequences", "within a sequence", "chunked attention"],
+)
+def test_llama_4_is_packed_only_as_far_as_an_offset_changes_nothing(
+    crew, job, model, changes, sequences, told
+):
+    made = job(f"model.name_or_path={model('llama4_text', **changes)}", micro_batch_sequences=5, max_steps=2)
+    trained = crew.train(made)
+    assert_follows(trained, plain_loop(made, trained.dataset_key, 2))
+    attempt = attempt_of(trained)
+    assert attempt.path.micro_batch_sequences == sequences
+    assert told in attempt.notes[-1] if told else not attempt.notes
+
+
+def test_llama_4_s_own_temperature_is_found_at_the_real_length_in_bf16(crew, job, model, tmp_path):
+    data = write_jsonl(tmp_path / "data.jsonl", conversations(60, words=[f"{word} " * 20 for word in WORDS]))
+    settings = [
+        f"model.name_or_path={model('llama4_text', initializer_range=0.02)}",
+        f"data.sources=[{data}]",
+    ]
+    train = {"precision": "bf16", "global_batch_sequences": 4, "micro_batch_sequences": 4, "max_steps": 1}
+    attempt = attempt_of(crew.train(job(*settings, "data.max_seq_length=4096", **train)))
+    assert "beyond token 8,191 of a line, so a line has at most 8,192 tokens" in attempt.notes[0]
+    assert (attempt.path.packed, attempt.path.micro_batch_sequences) == (True, 2)
+
+
+def test_a_small_temperature_is_found_in_the_model_s_own_attention_too(crew, job, model):
+    folder = model("llama4_text", initializer_range=0.02, floor_scale=192, attention_chunk_size=20)
+    made = job(f"model.name_or_path={folder}", precision="bf16", micro_batch_sequences=5, max_steps=1)
+    attempt = attempt_of(crew.train(made))
+    assert (attempt.path.attention, attempt.path.micro_batch_sequences) == ("sdpa", 2)
+
+
+def test_a_rotary_embedding_that_follows_the_longest_row_gets_rows_alone(crew, job, tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+    folder = tiny_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=40)
+    made = job(f"model.name_or_path={folder}", workers=2, max_steps=2)
+    trained = crew.train(made)
+    assert_follows(trained, plain_loop(made, trained.dataset_key, 2))
+    assert "a long row changes the others" in attempt_of(trained).notes[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe", "gpt2"])
+def test_rounding_in_bf16_causes_no_fallback(crew, job, family):
+    made = job(family=family, workers=2, precision="bf16", on_fallback="error", max_steps=2)
+    trained = crew.train(made)
+    assert curve(trained.run) == pytest.approx(plain_loop(made, trained.dataset_key, 2)[0], rel=0.01)
+
+
+def test_a_fallback_can_be_an_error(crew, job):
+    with pytest.raises(UsageError, match=r"on_fallback is `error`\. This model needs its own attention"):
+        crew.train(job(family="gemma2", workers=2, on_fallback="error"))
+
+
+def with_backend(name, group):
+    """Only the last worker's compiler is at fault."""
+    import torch
+
+    def broken(_graph, _inputs):
+        raise OSError("no C++ compiler")
+
+    def wrong(graph, _inputs):
+        return lambda *given: [2 * output if output.ndim == 3 else output for output in graph(*given)]
+
+    def wrong_weight_gradient(graph, _inputs):
+        def amplified(value):
+            is_norm = isinstance(value, torch.nn.Parameter) and value.ndim == 1
+            return 3 * value - 2 * value.detach() if is_norm else value
+
+        return lambda *given: graph(*map(amplified, given))
+
+    def failing_later(graph, _inputs):
+        calls = itertools.count()
+        return lambda *given: graph(*given) if next(calls) < 6 else 1 / 0
+
+    faulty = locals()[name]
+    return torch.compiler.set_stance(force_backend=faulty if group.rank == group.size - 1 else "eager")
+
+
+@pytest.mark.parametrize(
+    ("backend", "told"),
+    [("broken", "no C++ compiler"), ("wrong", "another result"), ("wrong_weight_gradient", "another result")],
+)
+def test_a_compiler_that_fails_anywhere_is_used_nowhere(crew, job, straight, backend, told):
+    made = job(workers=2, strategy="fsdp", compile=True, activation_checkpointing=True)
+    trained = crew.train(made, partial(with_backend, backend))
+    assert curve(trained.run) == pytest.approx(curve(straight.run), rel=1e-5)
+    attempt = attempt_of(trained)
+    assert not attempt.path.compiled
+    assert "Compiling failed" in attempt.notes[0] and told in attempt.notes[0]
+
+
+def test_compiled_code_that_fails_during_training_is_not_used_again(crew, job, straight):
+    made = job(compile=True)
+    with pytest.raises(Interruption, match="the next attempt runs uncompiled: ZeroDivisionError"):
+        crew.train(made, partial(with_backend, "failing_later"))
+    trained = crew.train(made, partial(with_backend, "failing_later"))
+    assert curve(trained.run) == pytest.approx(curve(straight.run), rel=1e-5)
+    assert [attempt.path.compiled for attempt in read_history(trained.run).attempts] == [True, False]
+    assert "compile_failure.json to try again" in attempt_of(trained).notes[0]
+
+
+def test_a_model_with_dropout_is_compiled_too(crew, job):
+    made = job("model.lora.dropout=0.3", compile=True, on_fallback="error", max_steps=2)
+    assert attempt_of(crew.train(made, trace_only)).path.compiled
+
+
+def test_unpacked_rows_are_compiled_without_filler(crew, job):
+    made = job(packing=False, compile=True, on_fallback="error", max_steps=3)
+    trained = crew.train(made, trace_only)
+    assert_follows(trained, plain_loop(made, trained.dataset_key, 3))
+
+
+@pytest.mark.parametrize(("steps", "traced"), [(8, [2, 3, 4]), (2, [0, 1])])
+def test_a_profile_holds_a_few_steps(crew, job, steps, traced):
+    trained = crew.train(job(profile=True, max_steps=steps))
+    events = json.loads(gzip.decompress(Path(trained.run.url("profile.json.gz")).read_bytes()))["traceEvents"]
+    names = [event.get("name") for event in events]
+    assert {f"ProfilerStep#{number}" for number in traced} <= set(names)
+    assert names.count("aten::_fused_adamw_") == 2 * len(traced)
