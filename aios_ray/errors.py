@@ -16,3 +16,16 @@ class UsageError(AiosError):
     """A wrong call or job file."""
 
     exit_status = 2
+
+
+class NewerFormat(AiosError):
+    """Something was written by a newer release. It is never taken for damage, and so never replaced."""
+
+
+def refuse_newer(what: str, found: int, known: int) -> None:
+    """Raise `NewerFormat` if `what` has a format version above the one that this release knows."""
+    if found > known:
+        raise NewerFormat(
+            f"{what} has format {found}, from a newer aios-ray; this one reads up to format {known}. "
+            "Upgrade aios-ray."
+        )

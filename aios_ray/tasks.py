@@ -1,20 +1,24 @@
-"""How a stage hands out independent work without knowing whether Ray runs it."""
+"""How a stage hands out independent tasks without knowing where they run. `executors/` decides that."""
 
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-RARE_COLLECTION = 100_000
+Stage = Literal["tokenize", "blocks", "plan"]
+"""What the tasks do: make or read shards, convert raw files to blocks, or pack a plan's windows."""
+
+GC_THRESHOLD = 100_000
 """For `gc.set_threshold`. A piece is many small objects without cycles, which the default rescans often."""
 
 
-class RunTasks(Protocol):
-    def __call__(
-        self, function: Callable[[Item], Result], items: Sequence[Item], seconds: float
+class TaskRunner(Protocol):
+    def run(
+        self, function: Callable[[Item], Result], items: Sequence[Item], seconds: float, stage: Stage
     ) -> Iterator[tuple[int, Result]]:
         """Yield `(position, function(items[position]))` for every item, in any order.
 
@@ -23,27 +27,44 @@ class RunTasks(Protocol):
         The call may start workers, but they get no item until the first result is asked for.
         """
 
-
-def run_directly(
-    function: Callable[[Item], Result], items: Sequence[Item], seconds: float
-) -> Iterator[tuple[int, Result]]:
-    return enumerate(map(function, items))
+    def runs_in_process(self, tasks: int, seconds: float, stage: Stage) -> bool:
+        """Tell whether `run` would call the function in this process, for a stage that can then stream."""
 
 
-def after(condition: Callable[[], object], run_tasks: RunTasks) -> RunTasks:
-    """`run_tasks`, which waits for `condition` once its workers are there, and before it gives them work."""
+class InProcess:
+    """The task runner that calls the function on one item after another."""
 
     def run(
-        function: Callable[[Item], Result], items: Sequence[Item], seconds: float
+        self, function: Callable[[Item], Result], items: Sequence[Item], seconds: float, stage: Stage
     ) -> Iterator[tuple[int, Result]]:
-        results = run_tasks(function, items, seconds)
-        condition()
+        return enumerate(map(function, items))
+
+    def runs_in_process(self, tasks: int, seconds: float, stage: Stage) -> bool:
+        return True
+
+
+IN_PROCESS = InProcess()
+
+
+@dataclass(frozen=True)
+class GatedRunner:
+    """A task runner that starts the workers of `runner`, and gives them work once `wait` has returned."""
+
+    runner: TaskRunner
+    wait: Callable[[], object]
+
+    def run(
+        self, function: Callable[[Item], Result], items: Sequence[Item], seconds: float, stage: Stage
+    ) -> Iterator[tuple[int, Result]]:
+        results = self.runner.run(function, items, seconds, stage)
+        self.wait()
         return results
 
-    return run
+    def runs_in_process(self, tasks: int, seconds: float, stage: Stage) -> bool:
+        return self.runner.runs_in_process(tasks, seconds, stage)
 
 
-def settle_worker() -> None:
+def set_up_worker() -> None:
     """Set up a process that exists to run tasks, and has one core for it."""
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Tokenizers would start a thread for each of the node's.
-    gc.set_threshold(RARE_COLLECTION)
+    gc.set_threshold(GC_THRESHOLD)

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from aios_ray.sources.samples import Conversation
-from aios_ray.tasks import settle_worker
+from aios_ray.tasks import set_up_worker
 from aios_ray.tokenization.engine import Engine
 from benchmarks.inputs import read_records
 from benchmarks.measure import Target, conclude
@@ -35,7 +35,7 @@ def rate(engine: Engine, samples: list[Conversation]) -> tuple[float, list[bytes
 
 
 def main() -> None:
-    settle_worker()
+    set_up_worker()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     samples = [Conversation(record["messages"]) for record in read_records()]
     corpus = [message["content"] for sample in samples for message in sample.messages]

@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from aios_ray.batching.micro_batches import MicroBatching, micro_batch
+from aios_ray.gpus import H100
 from aios_ray.job import TrainSettings
 from aios_ray.job.train import LoraSettings
-from aios_ray.runs.memory.tuning import H100_FLOPS
 from aios_ray.training.compute.attention import BY_ROW
 from aios_ray.training.compute.attention_kernels import CPU_FLASH
 from aios_ray.training.compute.log_probs import LogProbModel
@@ -193,7 +193,7 @@ def main() -> None:
             seconds = [flops / FLOPS_PER_SECOND, *(each / BYTES_PER_SECOND for each in traffic)]
             totals[way] = sum(seconds)
             times = " | ".join(f"{1000 * each:,.0f} ms" for each in seconds)
-            print(f"| {name} | {way} | {times} | {flops / H100_FLOPS / totals[way]:.0%} |", flush=True)
+            print(f"| {name} | {way} | {times} | {flops / H100.bf16_flops / totals[way]:.0%} |", flush=True)
         gain = totals["fp32 weights"] / totals["compiled"]
         targets.append(Target(f"{name}: estimated gain over uncompiled fp32 weights", gain, least=1.2))
     conclude(targets)

@@ -16,7 +16,7 @@ from aios_ray.cache.build.request import request_of
 from aios_ray.cache.build.tokenize_task import chunks_of, tokenized
 from aios_ray.cache.mixing.shard_stats import stats_of
 from aios_ray.job import load_job
-from aios_ray.tasks import settle_worker
+from aios_ray.tasks import set_up_worker
 from aios_ray.tokenization.engine import Engine
 from aios_ray.tokenization.masking.labels import Labeller
 from aios_ray.tokenization.tokenizer.resolve import resolve
@@ -37,7 +37,7 @@ def timed(stage: str) -> Iterator[None]:
 
 
 def main() -> None:
-    settle_worker()
+    set_up_worker()
     with tempfile.TemporaryDirectory() as name:
         data = write_conversations(Path(name, "chat.jsonl"), 100_000)
         request = request_of(load_job(Preparing(Path(name), data).job))

@@ -6,7 +6,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from aios_ray.tasks import RARE_COLLECTION
+from aios_ray.tasks import GC_THRESHOLD
 from tests.support import need, servers
 from tests.support.lab import Lab
 from tests.support.proxy import proxied
@@ -16,7 +16,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-gc.set_threshold(RARE_COLLECTION)  # It takes a third off importing torch and transformers.
+gc.set_threshold(GC_THRESHOLD)  # It takes a third off importing torch and transformers.
 
 # A run in the background ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

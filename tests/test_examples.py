@@ -4,11 +4,11 @@ import jsonschema
 import pytest
 import yaml
 
+from aios_ray.gpus import H100
 from aios_ray.job import load_job
 from aios_ray.job.schema import job_schema
 from aios_ray.runs.base_model import ModelShape
 from aios_ray.runs.memory import fit
-from aios_ray.runs.memory.estimate import H100_BYTES
 from aios_ray.submit.kubernetes.cluster import Placement, SharedCluster
 from tests.cli.in_process import aios_json, as_the_only_worker
 from tests.support import ROOT, write_jsonl
@@ -56,4 +56,4 @@ def test_the_8b_job_suits_the_chart_s_default_gpus():
     cluster = SharedCluster("ml", "aios", rendered["RayJob"]["spec"]["rayClusterSpec"])
     assert cluster.place(job.train) == Placement("gpu", on_gpus=True, pods=4)
     llama = ModelShape(8_030_000_000, 32, 4096, 10_240, 14336, 128_256, False, 131_072, rotary=True)
-    assert fit.needed(fit.on_gpus(llama, job, job.data.max_seq_length, 1000)).total_bytes < H100_BYTES
+    assert fit.needed(fit.on_gpus(llama, job, job.data.max_seq_length, 1000)).total_bytes < H100.memory_bytes

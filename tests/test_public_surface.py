@@ -16,7 +16,7 @@ from aios_ray import dataset_transformation
 from aios_ray.cache.read.dataset import Dataset
 from aios_ray.cli.main import app
 from aios_ray.job.file import dotted, settings_of
-from aios_ray.submit.jobs import Status
+from aios_ray.submit.jobs import JobStatus
 from tests.cli.in_process import aios_json, as_the_only_worker
 from tests.support import ROOT, write_jsonl
 from tests.support.models import conversations, tiny_model
@@ -135,10 +135,10 @@ def test_the_keys_of_results(isolated, tmp_path, monkeypatch):
         run(command, key)
 
     submitted = mock.Mock(
-        orders=[SimpleNamespace(name="a", run="run", storage=None)], uploads=[], manifests=[]
+        payloads=[SimpleNamespace(name="a", run="run", storage=None)], uploads=[], manifests=[]
     )
-    status = Status("a", "running", "2026-01-01T00:00:00Z")
-    jobs = mock.Mock(**{"all.return_value": [status], "obstacles.return_value": []})
+    status = JobStatus("a", "running", "2026-01-01T00:00:00Z")
+    jobs = mock.Mock(**{"all.return_value": [status], "pending_reasons.return_value": []})
     with (
         mock.patch("aios_ray.submit.submission.to_kubernetes", return_value=submitted),
         mock.patch.multiple("aios_ray.cli.jobs", _jobs=lambda *_: jobs, _named=lambda *_: status),

@@ -1,13 +1,14 @@
-from aios_ray.tasks import after, run_directly
+from aios_ray.tasks import GatedRunner, InProcess
 
 
 def test_workers_start_before_the_wait_and_work_after_it():
     events = []
 
-    def run_tasks(*arguments):
-        events.append("start")
-        return run_directly(*arguments)
+    class Starting(InProcess):
+        def run(self, *arguments):
+            events.append("start")
+            return super().run(*arguments)
 
-    results = after(lambda: events.append("wait"), run_tasks)(events.append, ["work"], 1)
-    assert list(results) == [(0, None)]
+    runner = GatedRunner(Starting(), lambda: events.append("wait"))
+    assert list(runner.run(events.append, ["work"], 1, "tokenize")) == [(0, None)]
     assert events == ["start", "wait", "work"]

@@ -12,11 +12,12 @@ from aios_ray.batching.windows import Windows
 from aios_ray.cache.read.dataset import Dataset
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import TrainSettings
-from aios_ray.tasks import RunTasks, run_directly
+from aios_ray.tasks import IN_PROCESS, TaskRunner
 
 _SECONDS_PER_ROW = 3e-6
 _SECONDS_PER_SEGMENT = 0.02
-_QUICK_SECONDS = 3.0
+_EXACT_COUNT_SECONDS = 3.0
+"""The longest that `count_steps` spends on an exact answer."""
 
 
 class StepIndex(msgspec.Struct, frozen=True):
@@ -80,7 +81,7 @@ class Plan:
 
 
 def build_step_index(
-    windows: Windows, train: TrainSettings, run_tasks: RunTasks = run_directly, until_step: int | None = None
+    windows: Windows, train: TrainSettings, runner: TaskRunner = IN_PROCESS, until_step: int | None = None
 ) -> StepIndex:
     """Pack as many windows as the job's steps need, or as its steps up to `until_step` need."""
     if not len(windows.dataset):
@@ -94,7 +95,7 @@ def build_step_index(
         share = min(1, epochs - len(laid))
         # A fraction of an epoch is a fraction of its steps, so all of them must be counted.
         wanted = (limit - steps) * batch if share == 1 else math.inf
-        measures = _measure_epoch(windows, len(laid), wanted, run_tasks)
+        measures = _measure_epoch(windows, len(laid), wanted, runner)
         laid.append([sequences for sequences, _ in measures])
         longest = max(longest, *(length for _, length in measures))
         steps += max(1, math.ceil(round(share * math.ceil(sum(laid[-1]) / batch), 6)))
@@ -115,7 +116,7 @@ def count_steps(dataset: Dataset, train: TrainSettings) -> StepCount:
     if train.max_steps:
         return StepCount(train.max_steps, True)
     windows = Windows(dataset, train.seed, train.packing)
-    if _seconds(windows, windows.per_epoch) * train.epochs <= _QUICK_SECONDS:
+    if _seconds(windows, windows.per_epoch) * train.epochs <= _EXACT_COUNT_SECONDS:
         return StepCount(build_step_index(windows, train).steps, True)
     sequences = len(dataset)
     if train.packing:
@@ -124,7 +125,7 @@ def count_steps(dataset: Dataset, train: TrainSettings) -> StepCount:
     return StepCount(math.ceil(train.epochs * math.ceil(sequences / train.global_batch_sequences)), False)
 
 
-def _measure_epoch(windows: Windows, epoch: int, wanted: float, run_tasks: RunTasks) -> list[tuple[int, int]]:
+def _measure_epoch(windows: Windows, epoch: int, wanted: float, runner: TaskRunner) -> list[tuple[int, int]]:
     """Measures of the epoch's first windows: enough for `wanted` sequences, or all."""
     dataset = windows.dataset
     usual = (dataset.tokens / dataset.max_seq_length if windows.packing else len(dataset)) / windows.per_epoch
@@ -132,8 +133,7 @@ def _measure_epoch(windows: Windows, epoch: int, wanted: float, run_tasks: RunTa
     while len(measures) < windows.per_epoch and (missing := wanted - sum(n for n, _ in measures)) > 0:
         stop = math.ceil(min(len(measures) + missing / usual, windows.per_epoch))
         places = [(epoch, index) for index in range(len(measures), stop)]
-        seconds = _seconds(windows, len(places))
-        results = (run_tasks if seconds > _QUICK_SECONDS else run_directly)(windows.measure, places, seconds)
+        results = runner.run(windows.measure, places, _seconds(windows, len(places)), "plan")
         measures += [measure for _, measure in sorted(results)]
     return measures
 

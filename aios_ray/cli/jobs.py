@@ -1,6 +1,5 @@
 """`aios jobs`: following what was submitted."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,7 +9,7 @@ from aios_ray.cli import common
 from aios_ray.errors import UsageError
 
 if TYPE_CHECKING:
-    from aios_ray.submit.jobs import Jobs, Status
+    from aios_ray.submit.jobs import Jobs, JobStatus
 
 app = typer.Typer(help="List, follow and cancel submitted jobs.", no_args_is_help=True)
 
@@ -32,7 +31,7 @@ def list_jobs(
 ) -> None:
     """List the jobs, the oldest first."""
     jobs = _jobs(namespace, context, address)
-    found = [asdict(status) for status in jobs.all()]
+    found = [status.as_json() for status in jobs.all()]
     columns = ["name", "run", "command", "state", "created", "cluster"]
     rows = [[name.upper() for name in columns], *([job[name] or "-" for name in columns] for job in found)]
     common.show({"jobs": found}, common.table(rows) if found else f"There are no jobs {jobs.where}.", as_json)
@@ -51,8 +50,8 @@ def status(
 
     jobs = _jobs(namespace, context, address)
     job = _named(jobs, name)
-    facts = asdict(job) | {"message": "\n".join(readable(job.message.splitlines()))}
-    waiting = [] if job.ended else jobs.pending_reasons(job.name)
+    facts = job.as_json() | {"message": "\n".join(readable(job.message.splitlines()))}
+    waiting = [] if job.ended else [reason.text for reason in jobs.pending_reasons(job.name)]
     lines = [
         f"{key}: {value}" for key, value in [*facts.items(), *(("waiting", why) for why in waiting)] if value
     ]
@@ -105,7 +104,7 @@ def cancel(
     """Stop a job. It saves a checkpoint first, and submitting it again resumes from there."""
     jobs = _jobs(namespace, context, address)
     job = _named(jobs, name)
-    is_over = job.ended and not job.may_run_on
+    is_over = job.ended and not job.may_still_run
     if is_over:
         summary = f"The job {job.name} had ended already: {job.state}."
     else:
@@ -127,7 +126,7 @@ def _jobs(namespace: str | None, context: str | None, address: str | None) -> "J
     return KubeRayJobs(Api(context, namespace))
 
 
-def _named(jobs: "Jobs", name: str) -> "Status":
+def _named(jobs: "Jobs", name: str) -> "JobStatus":
     from aios_ray.submit.follow import find, missing
 
     if found := find(jobs, name):

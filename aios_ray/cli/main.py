@@ -13,7 +13,7 @@ import typer
 from aios_ray import console
 from aios_ray.cli import cache, common, job_file, jobs, prepare, preprocess, runs, submit, train
 from aios_ray.errors import AiosError
-from aios_ray.tasks import RARE_COLLECTION
+from aios_ray.tasks import GC_THRESHOLD
 
 app = typer.Typer(
     name="aios",
@@ -58,7 +58,7 @@ def _terminate(number: int, _frame: object) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
-    gc.set_threshold(RARE_COLLECTION)
+    gc.set_threshold(GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -24,7 +24,7 @@ def prepare(
     job = common.start_job(job_file, overrides, no_auto_preprocess)
     with Executor(job.data.executor) as executor:
         prepared = prepare(job, executor)
-    common.show(prepared.result(), prepared.summary(), as_json)
+    common.show(prepared.as_json(), prepared.summary(), as_json)
 
 
 @app.command()

@@ -65,9 +65,9 @@ def preprocess_dataset(
     common.divert_chatter()
     with Executor() as executor:
         if output:
-            info, made = export(path, output, request, executor.run_tasks)
+            info, made = export(path, output, request, executor)
         else:
-            info, made = preprocess(path, request, executor.run_tasks)
+            info, made = preprocess(path, request, executor)
     location = output or path
     result = {"status": "built" if made else "current", "uri": location}
     ending = "" if made else " It was already preprocessed; --overwrite makes the blocks anew."

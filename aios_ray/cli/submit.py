@@ -60,11 +60,11 @@ def submit(
 
 @app.command(hidden=True)
 def run_submitted(payload: str) -> None:
-    """Carry out, on the head, what `aios submit` or the chart has sent."""
-    from aios_ray.submit.jobs import JobPayload
-    from aios_ray.submit.on_head import carry_out
+    """Run, on the head, what `aios submit` or the chart has sent."""
+    from aios_ray.submit.on_head import run_payload
+    from aios_ray.submit.payload import JobPayload
 
-    raise typer.Exit(carry_out(JobPayload.decoded(payload)))
+    raise typer.Exit(run_payload(JobPayload.decoded(payload)))
 
 
 @app.command(hidden=True)

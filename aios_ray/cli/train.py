@@ -18,14 +18,7 @@ def train(
     """Prepare the data if need be, then fine-tune. Run it again to resume."""
     job = common.start_job(job_file, overrides, no_auto_preprocess)
 
-    from aios_ray.executors.executor import Executor
-    from aios_ray.launchers import torchrun
-    from aios_ray.pipeline import train as main_job
+    from aios_ray.pipeline.train import train
 
-    if torchrun.is_launcher():
-        trained = torchrun.train_here(job, restart)
-    else:
-        with Executor(job.data.executor) as executor:
-            trained = main_job.train(job, executor, restart)
-    if trained:
+    if trained := train(job, restart):
         common.show(trained.as_json(), trained.summary(), as_json)

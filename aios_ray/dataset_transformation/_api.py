@@ -58,8 +58,8 @@ def get_cached_dataset_tulu_with_statistics(
             entries = read_mixer(dataset_mixer_list, dataset_mixer_list_splits)
             call = Call(entries, transforms, target_columns, int(dataset_config_seed))
             with job_settings(tc) as settings:
-                job = call.job(storage, settings, tc.trust_remote_code, is_private=dataset_skip_cache)
-                table, description = call.table(job)
+                job = call.job(storage, settings, tc.trust_remote_code)
+                table, description = call.table(job, is_private=dataset_skip_cache)
 
     from datasets import Dataset
 

@@ -32,8 +32,8 @@ class Call:
     target_columns: Sequence[str] | None
     seed: int
 
-    def job(self, storage: Storage, tokenizer: TokenizerSettings, trusted: bool, is_private: bool) -> Job:
-        """It takes all of every source. A cluster's workers cannot see a storage that `is_private`."""
+    def job(self, storage: Storage, tokenizer: TokenizerSettings, trusted: bool) -> Job:
+        """Return the job that prepares all of every source."""
         sources = [entry.source(self.transforms) for entry in self.entries]
         data = DataSettings(
             sources=tuple({repr(source): source for source in sources}.values()),
@@ -41,26 +41,28 @@ class Call:
             max_seq_length=min(max(self.transforms.max_seq_length or _LONGEST_ROW, 2), _LONGEST_ROW),
             train_on=self.transforms.train_on,
             max_bad_fraction=1,
-            executor="direct" if is_private and not Executor().embedded else "auto",
         )
         model = ModelSettings(name_or_path=tokenizer.name_or_path or "", trust_remote_code=trusted)
         return Job(storage=storage.uri, model=model, tokenizer=tokenizer, data=data)
 
-    def table(self, job: Job) -> tuple[StoredTable, Description]:
+    def table(self, job: Job, is_private: bool) -> tuple[StoredTable, Description]:
+        """Find or make the table. A cluster's workers cannot see a storage that `is_private`."""
         request = request_of(job)
         config_hash = keys.digest(
             [TABLE_FORMAT, request.key, self.entries, self.transforms, self.target_columns, self.seed]
         )
         table = StoredTable(request.storage, config_hash)
-        description = table.find() or table.make_once(lambda path: self._write(job, request, path))
+        description = table.find() or table.make_once(
+            lambda path: self._write(job, request, path, is_private)
+        )
         for entry, statistics in zip(self.entries, description["per_dataset_stats"], strict=True):
             entry.warn_of_a_small_count(statistics["original_dataset_size"])
         console.note(f"The dataset is in {request.storage.uri}, with dataset_config_hash {config_hash}.")
         return table, description
 
-    def _write(self, job: Job, request: DatasetRequest, path: Path) -> Description:
+    def _write(self, job: Job, request: DatasetRequest, path: Path, is_private: bool) -> Description:
         self._check_columns(request)
-        with Executor(job.data.executor) as executor:
+        with Executor(use_cluster=not is_private) as executor:
             dataset = prepare(job, executor).dataset
         if dataset.key != request.key:
             raise AiosError("The data changed while it was being read. Call again once it is complete.")

@@ -15,7 +15,7 @@ from aios_ray import folders
 from aios_ray.cache.build import leases
 from aios_ray.cache.format import checksums, keys
 from aios_ray.cache.format.manifest import STATISTICS
-from aios_ray.errors import AiosError
+from aios_ray.errors import AiosError, refuse_newer
 from aios_ray.storage import Directory, Missing, Storage
 
 TABLE_FORMAT = 1
@@ -36,7 +36,7 @@ class StoredTable:
         data = self._storage.find(self._description) or b""
         try:
             description: Description = json.loads(data)
-            checksums.refuse_newer(self._storage.url(self._description), description["format"], TABLE_FORMAT)
+            refuse_newer(self._storage.url(self._description), description["format"], TABLE_FORMAT)
         except (ValueError, KeyError, TypeError):
             return None
         return description if checksums.is_intact(data) and self._fetch(description) else None

@@ -1,25 +1,21 @@
 """What the cluster's autoscaler can add. It does not publish its node groups, but it judges each request."""
 
+from typing import Any
+
 import ray
-from ray._raylet import GcsClient  # type: ignore[attr-defined]
-from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.core.generated.autoscaler_pb2 import (  # type: ignore[attr-defined]
-    GangResourceRequest,
-    GetClusterStatusReply,
-)
 from ray.util.placement_group import PlacementGroup
 
-_STATUS_SECONDS = 30
+from aios_ray.executors.ray_internals import autoscaler_status, has_autoscaler_v2
 
 
 def is_managed() -> bool:
-    """Whether KubeRay or Ray's cluster launcher made the nodes, so that a lost one is replaced."""
-    return any(node.ray_node_type_name for node in _status().cluster_resource_state.node_states)
+    """Tell whether KubeRay or Ray's cluster launcher made the nodes, so that a lost one is replaced."""
+    return any(node.ray_node_type_name for node in autoscaler_status().cluster_resource_state.node_states)
 
 
 def can_grow() -> bool:
-    """Only version 2 of the autoscaler says what it can add. Any other cluster counts as fixed."""
-    return is_managed() and is_autoscaler_v2()
+    """Tell whether nodes can be added. Only version 2 of the autoscaler says so; others count as fixed."""
+    return is_managed() and has_autoscaler_v2()
 
 
 class PlacementRequest:
@@ -30,8 +26,8 @@ class PlacementRequest:
         self._visible_since: int | None = None
 
     def can_be_met(self) -> bool | None:
-        """None until the autoscaler has looked, and while other jobs are in the way of a final answer."""
-        status = _status()
+        """Return the autoscaler's verdict: None until it has one, and while other jobs are in the way."""
+        status = autoscaler_status()
         cluster, verdict = status.cluster_resource_state, status.autoscaling_state
         pending = cluster.pending_gang_resource_requests
         if self._visible_since is None and any(map(self._is_ours, pending)):
@@ -55,10 +51,5 @@ class PlacementRequest:
         )
         return None if wanted_by_others or in_use else False
 
-    def _is_ours(self, gang: GangResourceRequest) -> bool:
+    def _is_ours(self, gang: Any) -> bool:
         return self._id in gang.details
-
-
-def _status() -> GetClusterStatusReply:
-    client = GcsClient(ray.get_runtime_context().gcs_address)
-    return GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=_STATUS_SECONDS))

@@ -1,19 +1,20 @@
 """Ending the processes that a start of Ray has left, also those whose parent is gone."""
 
-import os
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 
 import psutil
+
+from aios_ray.executors.environment import environment
 
 _VARIABLE = "_AIOS_STARTED_BY"
 _PATIENCE_SECONDS = 5.0
 
 
 class ProcessCleanup:
-    """The processes that this one starts from now on.
+    """Finds and kills the processes that this one starts from now on.
 
     Descent misses the orphans of a raylet that was stopped as it started. A mark in the environment finds
     those, but not Ray's workers, whose titles overwrite it. So both count.
@@ -23,20 +24,15 @@ class ProcessCleanup:
         self._mark = secrets.token_hex(16)
         self._earlier = {psutil.Process(), *psutil.Process().children(recursive=True)}
 
-    @contextmanager
-    def marking(self) -> Iterator[None]:
-        os.environ[_VARIABLE] = self._mark
-        try:
-            yield
-        finally:
-            del os.environ[_VARIABLE]
+    def marking(self) -> AbstractContextManager[None]:
+        """Mark the processes that the body starts."""
+        return environment({_VARIABLE: self._mark})
 
-    @contextmanager
-    def ended_after(self) -> Iterator[None]:
-        """Whatever happens inside may orphan some, so they are noted before it."""
+    def after(self, shut_down: Callable[[], None]) -> None:
+        """Call `shut_down`, and kill what it leaves. It may orphan processes, so they are noted first."""
         found = set(psutil.Process().children(recursive=True)) - self._earlier
         try:
-            yield
+            shut_down()
         finally:
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while (found := self._alive(found)) and time.monotonic() < deadline:

@@ -15,7 +15,7 @@ from ray.data.datasource import Datasource, ReadTask
 from aios_ray import console
 from aios_ray.errors import AiosError
 from aios_ray.executors import autoscaler
-from aios_ray.tasks import Item, Result, settle_worker
+from aios_ray.tasks import Item, Result, set_up_worker
 
 _SHORTEST_TASK_SECONDS, _LONGEST_TASK_SECONDS = 0.25, 8.0
 _RETRIES = 8
@@ -25,19 +25,19 @@ _RETRIES = 8
 def run_on_ray_data(
     function: Callable[[Item], Result], items: Sequence[Item], seconds: float
 ) -> Iterator[tuple[int, Result]]:
+    """Yield each item's position and result. Ray repeats the tasks of a worker or node that is lost."""
     if not ray.cluster_resources().get("CPU"):
         if not autoscaler.is_managed():
             raise AiosError(
                 "The Ray cluster has no node with a CPU for tasks, and no autoscaler. Add a node."
             )
         console.note("Waiting for the cluster to start a CPU worker.")
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
     numbered, cpus = list(enumerate(items)), max(ray.cluster_resources().get("CPU", 1), 1)
     source = _Tasks(ray.put(function), [numbered[group] for group in groups(len(items), seconds, cpus)])
     results = ray.data.read_datasource(
         source, override_num_blocks=len(source.groups), ray_remote_args={"max_retries": _RETRIES}
     )
+    results.context.enable_progress_bars = results.context.print_on_execution_start = False
     try:
         for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for row in batch["result"]:
@@ -55,7 +55,7 @@ def run_on_ray_data(
 
 
 def groups(items: int, seconds: float, cpus: float) -> Iterator[slice]:
-    """Which items travel as one task.
+    """Yield the ranges of items that travel as one Ray task.
 
     Each task costs the driver some 10 ms, so long ones let it feed many CPUs. They get shorter towards the
     end, so that all CPUs finish together.
@@ -82,7 +82,7 @@ class _Tasks(Datasource):
 
 
 def _run(function: Any, group: list[tuple[int, Any]]) -> Iterator[pa.Table]:
-    settle_worker()
+    set_up_worker()
     call, results = ray.get(function), []
     for position, item in group:
         try:

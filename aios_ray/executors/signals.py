@@ -11,12 +11,10 @@ _LONGEST_WAIT_SECONDS = 15.0
 
 @contextmanager
 def postponed_signals() -> Iterator[None]:
-    """A signal takes effect at the end, at a second one, or after a wait. Ray sets no handler of its own."""
+    """Hold back SIGINT and SIGTERM until the body ends, a second signal comes, or 15 seconds pass."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    from ray._private import utils
-
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     waiting: dict[int, threading.Timer] = {}
 
@@ -29,13 +27,11 @@ def postponed_signals() -> Iterator[None]:
         waiting[number] = threading.Timer(_LONGEST_WAIT_SECONDS, os.kill, (os.getpid(), number))
         waiting[number].start()
 
-    ray_s_own, utils.set_sigterm_handler = utils.set_sigterm_handler, lambda sigterm_handler: None
     for number in handlers:
         signal.signal(number, postpone)
     try:
         yield
     finally:
-        utils.set_sigterm_handler = ray_s_own
         restore()
         for postponed, timer in waiting.items():
             timer.cancel()

@@ -88,7 +88,7 @@ class DataSettings(Section):
     seed: int = Field(42, ge=0, lt=1 << 63)
     """Decides which rows an amount takes and which are held out."""
     executor: Literal["auto", "ray", "direct"] = "auto"
-    """Where to tokenize. `auto` uses Ray Data on a cluster, and for minutes of work on one machine."""
+    """Where to tokenize. `auto` uses Ray Data on a cluster, and a pool of processes on one machine."""
 
     @model_validator(mode="after")
     def _sources_or_key(self) -> Self:

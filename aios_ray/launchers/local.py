@@ -1,4 +1,4 @@
-"""Training workers as plain processes of this machine, where Ray would only add to the wait."""
+"""The launcher for one machine: plain child processes, which start sooner than Ray's workers."""
 
 import os
 import pickle
@@ -10,44 +10,37 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
-
-import loky
+from typing import Any
 
 from aios_ray import console
 from aios_ray.errors import AiosError
-from aios_ray.job import TrainSettings
+from aios_ray.executors.executor import usable_cores
+from aios_ray.job import Job
 from aios_ray.launchers import local_worker
+from aios_ray.launchers.protocol import Launcher, Workers
 from aios_ray.runs.worker_spec import Interruption, WorkerSpec
 
 _SERVE = "from aios_ray.launchers.local_worker import serve; serve()"
 
 
-class Machine:
-    """Its processes start on entry, so that they import torch while the data is prepared."""
-
-    def __init__(self, train: TrainSettings) -> None:
-        self._train, self._cores = train, loky.cpu_count()
-        # Workers may share cores: two to a core, or four in all.
-        each = train.cpus_per_worker or min(0.5, self._cores / 4)
-        self._cpu_room = int(self._cores / each + 1e-6)
+class LocalLauncher(Launcher):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
         self._processes: list[subprocess.Popen[bytes]] = []
-
-    def __enter__(self) -> Self:
-        self._start(min(self._train.workers, self._cpu_room))
-        return self
 
     def __exit__(self, *_error: object) -> None:
         self._end()
 
-    def gpus(self) -> tuple[int, int]:
-        """How many there are to train on, and the bytes of one. Only torch knows, so a worker is asked."""
-        if self._train.device == "cpu":
-            return 0, 0
-        return self._ask([partial(local_worker.find_gpus, self._train.device)])[0]
+    def warm_up(self) -> None:
+        """Start the processes, so that they import torch while the data is prepared."""
+        self._start(min(self.job.train.workers, self._cpu_room()))
 
-    def workers(self, gpus: int, at_least: int) -> int:
-        wanted, room = self._train.workers, gpus or self._cpu_room
+    def gpu_bytes(self) -> int | None:
+        return self._gpus()[1] or None
+
+    def reserve(self, at_least: int, resuming: bool) -> Workers:
+        gpus, _ = self._gpus()
+        wanted, room = self.job.train.workers, gpus or self._cpu_room()
         if room < at_least:
             has = console.count(gpus, "GPU") if gpus else f"no GPU in use, and the cores for {room}"
             raise AiosError(
@@ -56,18 +49,28 @@ class Machine:
             )
         if room < wanted:
             console.warn(f"only {room} of {wanted} workers can be had, so the run goes on with {room}.")
-        return min(wanted, room)
+        return Workers(min(wanted, room), "GPU" if gpus else "CPU")
 
-    def run_attempt(self, worker_spec: WorkerSpec, workers: int, kind: str) -> None:
-        """Return when the workers do. The first failure is the cause, and ends them all."""
-        threads = max(1, int(self._train.cpus_per_worker or self._cores / workers))
-        with tempfile.TemporaryDirectory(prefix="aios-") as meeting:
-            part = partial(local_worker.take_part, size=workers, kind=kind, threads=threads, meeting=meeting)
-            self._ask([partial(part, worker_spec, rank) for rank in range(workers)])
+    def run(self, spec: WorkerSpec, workers: Workers) -> None:
+        threads = max(1, int(self.job.train.cpus_per_worker or usable_cores() / workers.size))
+        with tempfile.TemporaryDirectory(prefix="aios-") as folder:
+            run_worker = partial(local_worker.run_worker, spec, workers, threads, folder)
+            self._call([partial(run_worker, rank) for rank in range(workers.size)])
             self._end()
 
-    def _ask(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
-        """One call for each of the first processes. The answers are in the order of their coming."""
+    def _gpus(self) -> tuple[int, int]:
+        """Return how many GPUs can be used, and the bytes of one. Only torch knows, so a worker is asked."""
+        if self.job.train.device == "cpu":
+            return 0, 0
+        return self._call([partial(local_worker.find_gpus, self.job.train.device)])[0]
+
+    def _cpu_room(self) -> int:
+        """Return how many CPU workers fit. They may share cores: two to a core, or four in all."""
+        cores = usable_cores()
+        return int(cores / (self.job.train.cpus_per_worker or min(0.5, cores / 4)) + 1e-6)
+
+    def _call(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Make each call in a process of its own, and return the results. The first failure ends them all."""
         self._start(len(calls))
         with ThreadPoolExecutor(len(calls), "worker") as pool:
             try:
@@ -109,6 +112,6 @@ def _answer(process: subprocess.Popen[bytes], call: Callable[[], Any]) -> Any:
 def _cause_of_death(status: int) -> str:
     if status >= 0:
         return f"exit status {status}"
-    usual = {"Killed": ", as for lack of memory", "Aborted": ", as when NCCL fails or times out"}
-    name = signal.strsignal(-status) or f"signal {-status}"
-    return name.lower() + usual.get(name, "")
+    usual = {"SIGKILL": ", as for lack of memory", "SIGABRT": ", as when NCCL fails or times out"}
+    hint = next((text for name, text in usual.items() if getattr(signal, name, None) == -status), "")
+    return (signal.strsignal(-status) or f"signal {-status}").lower() + hint

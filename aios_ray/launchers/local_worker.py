@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING
 from aios_ray.errors import AiosError
 
 if TYPE_CHECKING:
+    from aios_ray.launchers.protocol import Workers
     from aios_ray.runs.worker_spec import WorkerSpec
 
 _told_to_leave = threading.Event()
 
 
 def import_training() -> None:
-    """Without the collector, whose passes over torch's many lasting objects take a third of the time."""
+    """Import torch and the training code with the garbage collector off, which saves a third of the time."""
     gc.disable()
     try:
         import aios_ray.training.worker  # noqa: F401
@@ -32,7 +33,7 @@ def import_training() -> None:
 
 
 def find_gpus(kind: str) -> tuple[int, int]:
-    """How many GPUs the setting `train.device` gives, and the bytes of the first."""
+    """Return how many GPUs the setting `train.device` gives, and the bytes of the first."""
     from aios_ray.training.meter import gpu_bytes, gpu_count
     from aios_ray.training.parallel.context import device_for
 
@@ -40,16 +41,18 @@ def find_gpus(kind: str) -> tuple[int, int]:
     return (gpu_count(), gpu_bytes(device)) if device.type == "cuda" else (0, 0)
 
 
-def take_part(worker_spec: "WorkerSpec", rank: int, size: int, kind: str, threads: int, meeting: str) -> None:
+def run_worker(spec: "WorkerSpec", workers: "Workers", threads: int, folder: str, rank: int) -> None:
+    """Join the process group of the workers that share the empty `folder`, and train."""
     from aios_ray.training.failures import explained
     from aios_ray.training.parallel.context import device_for, join, local_rendezvous, use_threads
     from aios_ray.training.worker import work
 
-    seconds = 60 * worker_spec.job.train.hang_timeout_minutes
-    with explained(worker_spec.job):
+    seconds = 60 * spec.job.train.hang_timeout_minutes
+    with explained(spec.job):
         use_threads(threads)
-        group = join(device_for(kind, rank), seconds, local_rendezvous(meeting, size, seconds), rank, size)
-    work(worker_spec, group, _told_to_leave.is_set)
+        device = device_for("cuda" if workers.device == "GPU" else "cpu", rank)
+        context = join(device, seconds, local_rendezvous(folder, workers.size, seconds), rank, workers.size)
+    work(spec, context, _told_to_leave.is_set)
 
 
 def serve() -> None:
@@ -82,7 +85,7 @@ def _outcome(function: Callable[[], object]) -> object:
 
 
 def _listen(calls: queue.SimpleQueue[bytes]) -> None:
-    """Calls stay bytes here, since opening one imports modules that the main thread may be importing."""
+    """Queue the calls as bytes: unpickling one imports modules that the main thread may be importing."""
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
             calls.put(pickle.load(sys.stdin.buffer))

@@ -10,9 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from aios_ray import console
 from aios_ray.errors import AiosError
 from aios_ray.job import Job
+from aios_ray.launchers.protocol import Workers
 from aios_ray.runs import history
 from aios_ray.runs.metrics import WorkerProgress
-from aios_ray.runs.run import PROGRESS, RESULT, STOP, now
+from aios_ray.runs.run import PROGRESS, STOP, now
 from aios_ray.runs.worker_spec import WorkerSpec
 from aios_ray.storage.lease import Ticket
 
@@ -27,29 +28,30 @@ class Stopped(AiosError):
         self.exit_status = 128 + number
 
 
-class Watch:
-    def __init__(self, job: Job, ticket: Ticket, steps: int, workers: int, device: str) -> None:
-        self.worker_spec = WorkerSpec(job, uuid.uuid4().hex[:8], ticket)
-        self.attempt = history.Attempt(self.worker_spec.attempt, now(), workers, device, job.train.strategy)
+class AttemptMonitor:
+    """Polls what the first worker writes to the storage, so it serves every launcher."""
+
+    def __init__(self, job: Job, ticket: Ticket, steps: int, workers: Workers) -> None:
+        self._spec = WorkerSpec(job, uuid.uuid4().hex[:8], ticket)
+        self.attempt = history.Attempt(self._spec.attempt, now(), *workers, job.train.strategy)
         self.signal: int | None = None
-        self._run, self._steps = self.worker_spec.run, steps
+        self._run, self._steps = self._spec.run, steps
         self._ended = threading.Event()
         self._bar: console.Progress | None = None
         self._shown = ExitStack()
 
     @contextmanager
     def watching(self) -> Iterator[WorkerSpec]:
-        """Around the workers' life. A first signal has them save and stop; a second ends it at once."""
+        """Watch while the body runs the workers. A first signal has them save and stop; a second kills."""
         history.record(self._run, self.attempt)
-        watcher = threading.Thread(target=self._keep_looking, name="watch", daemon=True)
+        watcher = threading.Thread(target=self._keep_polling, name="watch", daemon=True)
         watcher.start()
         before = {
             number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)
         }
         try:
-            yield self.worker_spec
-            finished = self._run.storage.head(self._run.key(RESULT))
-            self.attempt.ended = "finished" if finished else "Saved and stopped."
+            yield self._spec
+            self.attempt.ended = history.FINISHED if self._run.is_finished() else "Saved and stopped."
         except AiosError as error:
             self.attempt.ended = str(error)
             if not self.signal:
@@ -60,8 +62,8 @@ class Watch:
                 signal.signal(number, handler)
             watcher.join()
             with self._shown, suppress(AiosError):
-                self._look()
-                self.worker_spec.check_writer()
+                self._poll()
+                self._spec.check_writer()
                 history.record(self._run, self.attempt)
 
     def _on_signal(self, number: int, _frame: object) -> None:
@@ -69,12 +71,12 @@ class Watch:
             raise Stopped("Stopped without a new checkpoint.", number)
         self.signal = number
 
-    def _keep_looking(self) -> None:
+    def _keep_polling(self) -> None:
         stop_sent = False
         while not self._ended.wait(_POLL_SECONDS):
             with suppress(AiosError):  # The workers report a storage that stays away.
                 number = self.signal
-                self._look()
+                self._poll()
                 if number and not stop_sent:
                     self._send_stop(number)
                     stop_sent = True
@@ -86,7 +88,7 @@ class Watch:
             console.note("Saving a checkpoint, then stopping. A second Ctrl-C stops at once.")
             self._run.storage.put(self._run.key(STOP), self.attempt.id.encode())
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         run, attempt = self._run, self.attempt
         progress = run.read(PROGRESS, WorkerProgress)
         if not progress or progress.attempt != attempt.id:

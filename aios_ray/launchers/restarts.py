@@ -1,30 +1,24 @@
-"""Starting workers until the run is finished: on a Ray cluster, or on this machine."""
+"""Running attempts on any launcher until the run is finished. An attempt is one start of the workers."""
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from aios_ray import console
 from aios_ray.cache.format.shard import DamagedShard
-from aios_ray.cache.read.dataset import Dataset
 from aios_ray.errors import AiosError
-from aios_ray.executors.executor import Executor
-from aios_ray.job import Job, TrainSettings
-from aios_ray.launchers.local import Machine
-from aios_ray.launchers.monitor import Stopped, Watch
-from aios_ray.pipeline.prepare import mend
+from aios_ray.job import Job
+from aios_ray.launchers.monitor import AttemptMonitor, Stopped
+from aios_ray.launchers.protocol import Launcher, Workers
 from aios_ray.runs import checkpoints
 from aios_ray.runs.base_model import ModelShape
-from aios_ray.runs.history import read_history
+from aios_ray.runs.history import FINISHED, read_history
 from aios_ray.runs.memory import fit
 from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.run import MEMORY_LIMIT, PROGRESS, Run
-from aios_ray.runs.worker_spec import Interruption, StorageUnreachable, WorkerSpec, is_transient
+from aios_ray.runs.worker_spec import Interruption, StorageUnreachable, is_transient
 from aios_ray.storage import StorageError
 from aios_ray.storage.lease import Ticket
 
@@ -32,94 +26,33 @@ NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 @dataclass(frozen=True)
-class Ready:
-    """A run that is pinned and laid out, in the hands of its one writer."""
+class ReadyRun:
+    """A run whose spec and step index are stored, and whose lease this process holds."""
 
     job: Job
     run: Run
     ticket: Ticket
     steps: int
-    shape: ModelShape
-    dataset: Dataset
+    model_shape: ModelShape
+    max_seq_length: int
 
 
-class Placed(NamedTuple):
-    """The workers of one attempt."""
-
-    workers: int
-    device: str
-    launch: Callable[[WorkerSpec], None]
-
-
-class GaveUp(AiosError):
+class TooManyRestarts(AiosError):
     names_the_log = True
 
 
-Launch = Callable[[Ready, Executor], None]
-
-
-@contextmanager
-def launcher(job: Job, session: Executor) -> Iterator[Launch]:
-    """Ray Train where there is a cluster, and otherwise plain processes, which get ready meanwhile."""
-    if session.embedded:
-        with Machine(job.train) as machine:
-            yield partial(_on_machine, machine)
-    else:
-        yield _on_cluster
-
-
-def _on_machine(machine: Machine, ready: Ready, session: Executor) -> None:
-    _, gpu_bytes = machine.gpus()
-    fewest = check_fit(ready, gpu_bytes) if gpu_bytes else 1
-
-    def place(resuming: bool) -> Placed:
-        gpus, _ = machine.gpus()
-        workers = machine.workers(gpus, _at_least(ready.job.train, fewest, resuming))
-        launch = partial(machine.run_attempt, workers=workers, kind="cuda" if gpus else "cpu")
-        return Placed(workers, "GPU" if gpus else "CPU", launch)
-
-    _with_restarts(ready, session, place)
-
-
-def _on_cluster(ready: Ready, session: Executor) -> None:
-    """On as many workers as can be had."""
-    session.start()
-    from aios_ray.launchers import capacity
-
-    train, fewest = ready.job.train, 1
-    if capacity.may_use_gpus(train):
-        fewest = check_fit(ready, capacity.gpu_bytes())
-    demand = capacity.demand_of(train)
-
-    def place(resuming: bool) -> Placed:
-        workers = capacity.wait_for_workers(demand, train, _at_least(train, fewest, resuming), resuming)
-        from aios_ray.launchers.ray_train import run_attempt  # Takes seconds, which a refusal is spared.
-
-        launch = partial(run_attempt, demand=demand, workers=workers)
-        return Placed(workers, "GPU" if demand.gpu else "CPU", launch)
-
-    _with_restarts(ready, session, place)
-
-
-def check_fit(ready: Ready, found_bytes: int | None) -> int:
-    """That the model fits on a GPU. Returns the fewest workers that it fits on."""
-    work = fit.on_gpus(ready.shape, ready.job, ready.dataset.max_seq_length, ready.steps, found_bytes)
-    fit.check_fit(work)
-    return fit.fewest_workers(work)
-
-
-def _at_least(train: TrainSettings, fewest: int, resuming: bool) -> int:
-    return train.min_workers or (fewest if resuming else train.workers)
-
-
-def _with_restarts(ready: Ready, session: Executor, place: Callable[[bool], Placed]) -> None:
-    """Restart after whatever a restart may cure. `place` is told whether the run has begun."""
-    job, train = ready.job, ready.job.train
-    restarting, repaired, in_vain = False, False, 0
+def run_with_restarts(launcher: Launcher, ready: ReadyRun, repair: Callable[[DamagedShard], None]) -> None:
+    """Return once the run is finished. Restart the workers after whatever a restart may cure."""
+    train, fewest = ready.job.train, _check_fit(ready, launcher.gpu_bytes())
+    if launcher.restarts_driver:
+        return _attempt(launcher, ready, launcher.reserve(train.workers, resuming=False))
+    restarting, repaired, without_progress = False, False, 0
     while True:
-        saved, limit = _newest_checkpoint(ready), ready.run.storage.find(ready.run.key(MEMORY_LIMIT))
+        saved, memory_limit = _newest_checkpoint(ready), _memory_limit(ready.run)
+        resuming = restarting or saved > 0
         try:
-            return attempt(ready, *place(restarting or saved > 0))
+            workers = launcher.reserve(train.min_workers or (fewest if resuming else train.workers), resuming)
+            return _attempt(launcher, ready, workers)
         except fit.OutOfMemory:
             # Ray has killed a worker for its memory, or the worker has found nothing left to lower.
             if not (stepped_down := _step_down(ready)):
@@ -129,17 +62,15 @@ def _with_restarts(ready: Ready, session: Executor, place: Callable[[bool], Plac
             if repaired and _newest_checkpoint(ready) == saved:
                 raise
             repaired = True
-            mend(job, ready.dataset.key, session, damage)
+            repair(damage)
         except (Interruption, StorageError) as interruption:
-            if isinstance(interruption, StorageError) and not is_transient(interruption):
+            if not _is_worth_a_restart(interruption, restarting):
                 raise
-            if isinstance(interruption, StorageUnreachable) and not restarting:
-                raise
-            in_vain = in_vain + 1 if _newest_checkpoint(ready) == saved else 1
-            if ready.run.storage.find(ready.run.key(MEMORY_LIMIT)) != limit:
-                in_vain = 0  # The other workers may have reported only that they lost this one.
-            if in_vain > train.max_restarts:
-                raise GaveUp(
+            without_progress = without_progress + 1 if _newest_checkpoint(ready) == saved else 1
+            if _memory_limit(ready.run) != memory_limit:
+                without_progress = 0  # A worker stepped down, and the others reported only that they lost it.
+            if without_progress > train.max_restarts:
+                raise TooManyRestarts(
                     f"{interruption} Giving up after {console.count(train.max_restarts, 'restart')} "
                     "(train.max_restarts). Run the same command again to resume."
                 ) from interruption
@@ -147,34 +78,54 @@ def _with_restarts(ready: Ready, session: Executor, place: Callable[[bool], Plac
         restarting = True
 
 
-def _step_down(ready: Ready) -> fit.SteppedDown | None:
+def _attempt(launcher: Launcher, ready: ReadyRun, workers: Workers) -> None:
+    """Start the workers once. Return only if the run is finished, and no signal has come."""
+    if workers.device == "CPU" and ready.job.train.device == "auto":
+        _check_no_gpu_was_lost(ready.run)
+    console.note(
+        f"Training {console.count(ready.steps, 'step')} on "
+        f"{console.count(workers.size, f'{workers.device} worker')} ({ready.job.train.strategy})."
+    )
+    monitor = AttemptMonitor(ready.job, ready.ticket, ready.steps, workers)
+    with monitor.watching() as spec:
+        launcher.run(spec, workers)
+    if monitor.signal:
+        saved = _newest_checkpoint(ready)
+        state = f"Step {saved:,} of {ready.steps:,} is saved." if saved else "No step is saved."
+        raise Stopped(f"Stopped. {state} Run the same command again to go on.", monitor.signal)
+    if monitor.attempt.ended != FINISHED:
+        raise Interruption("A worker was told to leave, so the workers saved a checkpoint and stopped.")
+
+
+def _check_fit(ready: ReadyRun, gpu_bytes: int | None) -> int:
+    """Refuse a model that does not fit its GPUs. Return the fewest workers that it fits on."""
+    if gpu_bytes is None:
+        return 1
+    workload = fit.on_gpus(ready.model_shape, ready.job, ready.max_seq_length, ready.steps, gpu_bytes)
+    fit.check_fit(workload)
+    return fit.fewest_workers(workload)
+
+
+def _is_worth_a_restart(error: Interruption | StorageError, restarting: bool) -> bool:
+    if isinstance(error, StorageError):
+        return is_transient(error)
+    return restarting or not isinstance(error, StorageUnreachable)
+
+
+def _memory_limit(run: Run) -> bytes | None:
+    return run.storage.find(run.key(MEMORY_LIMIT))
+
+
+def _step_down(ready: ReadyRun) -> fit.SteppedDown | None:
+    """Lower the memory limit for a worker that was killed before it could do so itself."""
     last, progress = read_history(ready.run).attempts[-1], ready.run.read(PROGRESS, WorkerProgress)
     if not progress or progress.attempt != last.id:
         return None
     return fit.step_down(ready.run, ready.job, last.workers, last.device == "GPU", progress)
 
 
-def attempt(ready: Ready, workers: int, device: str, launch: Callable[[WorkerSpec], None]) -> None:
-    """One life of the workers. Returns only if the run is finished, and no signal has come."""
-    if device == "CPU" and ready.job.train.device == "auto":
-        _check_not_fallen_back(ready.run)
-    console.note(
-        f"Training {console.count(ready.steps, 'step')} on {console.count(workers, f'{device} worker')} "
-        f"({ready.job.train.strategy})."
-    )
-    watch = Watch(ready.job, ready.ticket, ready.steps, workers, device)
-    with watch.watching() as worker_spec:
-        launch(worker_spec)
-    if watch.signal:
-        saved = _newest_checkpoint(ready)
-        state = f"Step {saved:,} of {ready.steps:,} is saved." if saved else "No step is saved."
-        raise Stopped(f"Stopped. {state} Run the same command again to go on.", watch.signal)
-    if watch.attempt.ended != "finished":
-        raise Interruption("A worker was told to leave, so the workers saved a checkpoint and stopped.")
-
-
-def _check_not_fallen_back(run: Run) -> None:
-    """After a fault of its driver a GPU is simply not found, and the run would crawl on in fp32."""
+def _check_no_gpu_was_lost(run: Run) -> None:
+    """Refuse to move a run from GPUs to CPUs unasked: after a fault of its driver, a GPU is not found."""
     if any(earlier.device == "GPU" for earlier in read_history(run).attempts[-1:]):
         raise AiosError(
             f"The run {run.name} was training on GPUs, and now there are none. Run the same command "
@@ -187,8 +138,8 @@ def _check_not_fallen_back(run: Run) -> None:
         )
 
 
-def _newest_checkpoint(ready: Ready) -> int:
-    """Waits out an outage: a storage that has just failed the workers is probably still away."""
+def _newest_checkpoint(ready: ReadyRun) -> int:
+    """Return the newest saved step, or 0. Waits out an outage of the storage, which may have just begun."""
     deadline, pause = time.monotonic() + 60 * ready.job.train.hang_timeout_minutes, 1
     while True:
         try:

@@ -1,60 +1,90 @@
-"""The main job without Ray: torchrun has started the workers, and the first one is the driver too."""
+"""The launcher for workers that torchrun has started already. The worker of rank 0 is the driver too."""
 
 import os
 import signal
 import threading
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Self
 
 from aios_ray.errors import UsageError
-from aios_ray.executors.executor import Executor
 from aios_ray.job import Job
-from aios_ray.launchers.restarts import Ready, attempt, check_fit
-from aios_ray.pipeline.train import Trained, train
+from aios_ray.launchers.protocol import Launcher, Workers
 from aios_ray.runs.worker_spec import WorkerSpec
 
+if TYPE_CHECKING:
+    from aios_ray.training.parallel.torchrun import TorchrunGroup
 
-def is_launcher() -> bool:
+
+def started_this_process() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def train_here(job: Job, restart: bool) -> Trained | None:
-    """Only the first worker gets the result."""
-    from aios_ray.training.meter import gpu_bytes
-    from aios_ray.training.parallel.torchrun import under_torchrun
+def is_follower() -> bool:
+    """Tell whether torchrun started this process, and with another rank than the driver's."""
+    return started_this_process() and int(os.environ["RANK"]) > 0
+
+
+def follow_driver(job: Job) -> None:
+    """Be a worker of a rank above 0: wait while the driver prepares, and train if it sends a `WorkerSpec`."""
     from aios_ray.training.worker import work
 
-    size = int(os.environ["WORLD_SIZE"])
-    if job.train.workers not in (1, size) or job.train.global_batch_sequences < size:
+    with _joined(_with_world_size(job)) as group:
+        if spec := group.broadcast(None):
+            spec.check_storage()
+            signalled = threading.Event()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: signalled.set())
+            work(spec, group.context, signalled.is_set)
+
+
+class TorchrunLauncher(Launcher):
+    restarts_driver = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(_with_world_size(job))
+        self._membership = _joined(self.job)
+        self._followers_wait = True
+
+    def __enter__(self) -> Self:
+        self._group = self._membership.__enter__()
+        self.driver_was_restarted = self._group.restarted
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._followers_wait and error[0] is None:  # There was nothing left to train.
+            self._group.broadcast(None)
+        self._membership.__exit__(*error)
+
+    def gpu_bytes(self) -> int | None:
+        from aios_ray.training.meter import gpu_bytes
+
+        device = self._group.context.device
+        return gpu_bytes(device) if device.type == "cuda" else None
+
+    def reserve(self, at_least: int, resuming: bool) -> Workers:
+        context = self._group.context
+        return Workers(context.size, "GPU" if context.device.type == "cuda" else "CPU")
+
+    def run(self, spec: WorkerSpec, workers: Workers) -> None:
+        from aios_ray.training.worker import work
+
+        self._followers_wait = False
+        self._group.broadcast(spec)
+        work(spec, self._group.context)
+
+
+def _with_world_size(job: Job) -> Job:
+    """Return the job with as many workers as torchrun has started."""
+    size, train = int(os.environ["WORLD_SIZE"]), job.train
+    if train.workers not in (1, size) or train.global_batch_sequences < size:
         raise UsageError(
-            f"torchrun started {size} workers, but train.workers is {job.train.workers} and "
-            f"train.global_batch_sequences is {job.train.global_batch_sequences}. Make them agree."
+            f"torchrun started {size} workers, but train.workers is {train.workers} and "
+            f"train.global_batch_sequences is {train.global_batch_sequences}. Make them agree."
         )
-    job = job.with_train(workers=size)
-    with under_torchrun(job.train.device, 60 * job.train.hang_timeout_minutes) as launched:
-        group, from_first = launched.group, launched.from_first
-        if group.rank > 0:
-            if worker_spec := from_first(None):
-                worker_spec.check_storage()
-                signalled = threading.Event()
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    signal.signal(number, lambda *_: signalled.set())
-                work(worker_spec, group, signalled.is_set)
-            return None
-        handed_out: list[WorkerSpec] = []
+    return job.with_train(workers=size)
 
-        def run_here(worker_spec: WorkerSpec) -> None:
-            handed_out.append(worker_spec)
-            from_first(worker_spec)
-            work(worker_spec, group)
 
-        def launch(ready: Ready, _session: Executor) -> None:
-            on_gpus = group.device.type == "cuda"
-            if on_gpus:
-                check_fit(ready, gpu_bytes(group.device))
-            attempt(ready, size, "GPU" if on_gpus else "CPU", run_here)
+def _joined(job: Job) -> AbstractContextManager["TorchrunGroup"]:
+    from aios_ray.training.parallel.torchrun import under_torchrun
 
-        with Executor("direct" if job.data.executor == "auto" else job.data.executor) as session:
-            # torchrun's own restarts run the same command again, and must resume.
-            trained = train(job, session, restart and not launched.restarted, launch)
-        if not handed_out:
-            from_first(None)
-        return trained
+    return under_torchrun(job.train.device, 60 * job.train.hang_timeout_minutes)

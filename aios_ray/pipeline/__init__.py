@@ -1,1 +1,1 @@
-"""The main job: prepare, then train. Each module is one command without its printing."""
+"""What each command does, without its printing. Start with `train.py`, which is the main job."""

@@ -11,7 +11,7 @@ from aios_ray.storage import open_storage
 def export_run(
     run: Run, step: int | None, output: str | None, dtype: str | None, trust_remote_code: bool
 ) -> tuple[int, str]:
-    """The step that was exported, and where to. Trust comes from the caller, never from the storage."""
+    """Export a checkpoint, and return its step and the model's URI. Trust in code is the caller's."""
     kept = kept_steps(run)
     if not kept:
         raise AiosError(f"The run {run.name} has no checkpoint yet. Train it further first.")
@@ -23,9 +23,9 @@ def export_run(
     target = open_storage(output or run.url(f"exports/{step}"))
     if output and next(target.entries(), None):
         raise UsageError(f"{target.uri} is not empty. Give --output a new folder.")
-    pin = read_run_spec(run)
-    assert pin
-    dataset = Dataset.open(run.storage, pin.dataset_key)
+    spec = read_run_spec(run)
+    assert spec
+    dataset = Dataset.open(run.storage, spec.dataset_key)
 
     from aios_ray.training.model.export import export_checkpoint
     from aios_ray.training.model.loaded_model import LoadedModel
@@ -34,7 +34,7 @@ def export_run(
         if next(target.entries(), None):  # The earlier export may be the last sound copy of these weights.
             _verify(run, step)
             target.delete_folder("")
-        export_checkpoint(LoadedModel.open(run, pin, dataset, trust_remote_code), step, dtype, target)
+        export_checkpoint(LoadedModel.open(run, spec, dataset, trust_remote_code), step, dtype, target)
     except DamagedRecord as damage:
         others = ", ".join(str(other) for other in kept if other != step)
         way = f"Put back a copy, or choose another --step: {others}." if others else "Put back a copy."

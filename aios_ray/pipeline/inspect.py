@@ -8,9 +8,9 @@ from aios_ray import console
 from aios_ray.batching.plan import rows_of_step
 from aios_ray.cache.read.decoding import marked_row
 from aios_ray.errors import UsageError
-from aios_ray.executors.executor import Executor
 from aios_ray.job import Job
 from aios_ray.pipeline.prepare import prepare
+from aios_ray.tasks import TaskRunner
 
 _DEFAULT_ROWS = 3
 
@@ -19,9 +19,9 @@ MARKS = "«»¦↵"
 ASCII_MARKS = "{}^$"
 
 
-def inspect(job: Job, executor: Executor, row: int | None = None, step: int | None = None) -> dict[str, Any]:
-    """One row, the rows of one step, or else the first few of each source. Prepares the data if need be."""
-    prepared = prepare(job, executor)
+def inspect(job: Job, runner: TaskRunner, row: int | None = None, step: int | None = None) -> dict[str, Any]:
+    """Return one row, the rows of one step, or the first few of each source. Prepares if need be."""
+    prepared = prepare(job, runner)
     dataset, parts = prepared.dataset, prepared.request.parts if prepared.request else None
     wanted: list[dict[str, int]]
     if step is not None:
@@ -59,7 +59,7 @@ def summary(result: dict[str, Any], marks: str) -> str:
 
 
 def _marked(row: dict[str, Any], marks: str) -> str:
-    """Where the text itself holds one of the marks, a backslash goes before it."""
+    """Return a row's text with the marks in it. A mark in the text itself gets a backslash."""
     opening, closing, boundary, line_break = list(marks)
     spelling = {ord("\n"): line_break, **{ord(mark): f"\\{mark}" for mark in marks}}
     runs = []

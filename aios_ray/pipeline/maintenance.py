@@ -1,4 +1,4 @@
-"""Upkeep of the cache, with what the runs in the same storage need of it."""
+"""What `aios cache` does: maintaining the cache, with regard to what the storage's runs need of it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from aios_ray.storage import Storage
 
 
 def list_datasets(storage: Storage) -> list[dict[str, Any]]:
-    """The most recently used first."""
+    """Return an overview of each dataset, the most recently used first."""
     found = [stored.overview() for stored in stored_datasets(storage) if stored.manifest or stored.problem]
     return sorted(found, key=lambda overview: overview["last_used"], reverse=True)
 
@@ -32,15 +32,15 @@ def show_dataset(storage: Storage, key: str) -> dict[str, Any]:
     }
 
 
-def verify_datasets(storage: Storage, keys: Sequence[str], mend: bool) -> list[dict[str, Any]]:
-    """Read every byte of these datasets, or of all. With `mend`, make damaged files again."""
+def verify_datasets(storage: Storage, keys: Sequence[str], with_repair: bool) -> list[dict[str, Any]]:
+    """Read every byte of these datasets, or of all. `with_repair` makes damaged files again."""
     reports = []
     with Executor() as executor:
         for stored in [_named(storage, key) for key in keys] or stored_datasets(storage):
             manifest, error = stored.manifest, stored.problem
             found = left = find_damage(storage, manifest, thorough=True) if manifest else []
-            if manifest and found and mend:
-                left, _ = repair(storage, manifest, found, executor.run_tasks)
+            if manifest and found and with_repair:
+                left, _ = repair(storage, manifest, found, executor)
                 error = beyond_repair(storage, manifest, left) if left else None
             if manifest or error:
                 reports.append(

@@ -21,7 +21,7 @@ _COUNTS = ("rows", "tokens", "trained_tokens")
 
 
 def plan(job: Job) -> dict[str, Any]:
-    """`estimated` lists the fields that are not exact."""
+    """Return what `aios plan --json` prints. `estimated` lists the fields that are not exact."""
     storage = open_storage(job.storage)
     if job.data.key:
         result = _hit(job, dataset := Dataset(storage, require_manifest(storage, job.data.key)))

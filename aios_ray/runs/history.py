@@ -6,6 +6,8 @@ import msgspec
 
 from aios_ray.runs.run import HISTORY, DamagedRecord, Run
 
+FINISHED = "finished"
+
 
 class ComputePath(msgspec.Struct, frozen=True):
     """How the workers of an attempt computed, as the check at start-up decided it."""
@@ -38,7 +40,7 @@ class Attempt(msgspec.Struct):
     resumed_from: int | None = None
     last_step: int | None = None
     ended: str | None = None
-    """`finished`, or why not. None while it runs, and if its driver was killed."""
+    """`FINISHED`, or why not. None while it runs, and if its driver was killed."""
     notes: list[str] = []
     path: ComputePath | None = None
     seconds: dict[str, float] = {}

@@ -12,6 +12,7 @@ import msgspec
 import xxhash
 
 from aios_ray.cache.format import checksums
+from aios_ray.errors import NewerFormat, refuse_newer
 from aios_ray.storage import Storage
 
 FORMAT = 2
@@ -50,7 +51,7 @@ def migrated(storage: Storage, key: str, content: bytes) -> Fields:
     """Return the fields of the record that is stored under `key`, as today's format has them."""
     fields = msgspec.json.decode(content, type=Fields)
     version, name = msgspec.convert(fields, _Versioned).format, key.rpartition("/")[2]
-    checksums.refuse_newer(storage.url(key), version, FORMAT)
+    refuse_newer(storage.url(key), version, FORMAT)
     if version < 1:
         raise ValueError(f"there is no format {version}")
     try:
@@ -112,7 +113,7 @@ def _precision_of_newest_marker(storage: Storage, run_folder: str) -> str | None
     for step in sorted(steps, key=int, reverse=True):
         key = f"{run_folder}/checkpoints/{step}/checkpoint.json"
         # Whoever loads that checkpoint reports its fault. The pin can be read without it.
-        with suppress(*UNREADABLE, checksums.NewerFormat):
+        with suppress(*UNREADABLE, NewerFormat):
             return str(migrated(storage, key, storage.find(key) or b"")["precision"])
     return None
 

@@ -68,6 +68,9 @@ class Run:
                 f"{self.url(file)} is damaged ({error}). Put back a copy, or train again with --restart."
             ) from None
 
+    def is_finished(self) -> bool:
+        return self.storage.head(self.key(RESULT)) is not None
+
     def write(self, file: str, record: msgspec.Struct) -> None:
         self.storage.put(self.key(file), encoded(record))
 

@@ -11,6 +11,7 @@ from aios_ray.batching.windows import PLAN_VERSION
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import Job, TrainSettings
 from aios_ray.job.train import LoraSettings
+from aios_ray.runs import base_model
 from aios_ray.runs.base_model import ModelOrigin
 from aios_ray.runs.run import PRECISION, RESULT, RUN_SPEC, Run, encoded, now
 
@@ -99,7 +100,16 @@ def as_pinned(job: Job, pinned: RunSpec) -> Job:
     return job.with_train(precision=pinned.train["precision"]) if job.train.precision == "auto" else job
 
 
-def check_settings(run: Run, pinned: RunSpec, job: Job, model: ModelOrigin) -> None:
+def resolve_model(job: Job, run: Run, pinned: RunSpec | None) -> ModelOrigin:
+    """Return the model that the job starts from. Refuse a job that differs from `pinned`."""
+    assert job.model
+    model = base_model.resolve(job.model, pinned.model if pinned else None)
+    if pinned:
+        _check_settings(run, pinned, job, model)
+    return model
+
+
+def _check_settings(run: Run, pinned: RunSpec, job: Job, model: ModelOrigin) -> None:
     lora, train = _resolved(as_pinned(job, pinned))
     if pinned.train["precision"] == "auto" and not run.storage.head(run.key(RESULT)):
         train["precision"] = "auto"  # No step has been kept, so the next workers may pin any.

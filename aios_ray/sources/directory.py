@@ -15,11 +15,11 @@ from aios_ray.sources.blocks.writer import BlockOptions
 from aios_ray.sources.files import File
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import Directory
-from aios_ray.tasks import RunTasks
+from aios_ray.tasks import TaskRunner
 
 
 def directory_files(
-    source: Source, auto_preprocess: bool, dry_run: bool, storage: str, run_tasks: RunTasks
+    source: Source, auto_preprocess: bool, dry_run: bool, storage: str, runner: TaskRunner
 ) -> list[File]:
     root = _snapshot(Path(source.path))
     may_write = not dry_run and is_writable(root)
@@ -42,7 +42,7 @@ def directory_files(
             console.note(f"Making the blocks of {root} anew, because {survey.outdated()}.")
         _remark(survey, list(survey.homes), source)
         with making.failing_clearly():
-            info = making.make_in_place(survey, kept_layout(survey.info), run_tasks, check_turn)
+            info = making.make_in_place(survey, kept_layout(survey.info), runner, check_turn)
         console.note(making.summary(info, str(root)))
         return survey.tree.files(block_keys(info))
 

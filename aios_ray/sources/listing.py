@@ -17,7 +17,7 @@ from aios_ray.sources.trees.base import Tree
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.sources.trees.stored import StoredTree
 from aios_ray.storage import is_uri, open_storage
-from aios_ray.tasks import RunTasks, run_directly
+from aios_ray.tasks import IN_PROCESS, TaskRunner
 
 
 def list_pieces(
@@ -26,7 +26,7 @@ def list_pieces(
     auto_preprocess: bool = False,
     dry_run: bool = False,
     storage: str = "",
-    run_tasks: RunTasks = run_directly,
+    runner: TaskRunner = IN_PROCESS,
 ) -> list[Piece]:
     """The source's pieces in row order: files sorted by path, samples in file order.
 
@@ -34,7 +34,7 @@ def list_pieces(
     job's `storage` is data.
     """
     if not is_uri(source.path) and Path(source.path).is_dir():
-        files = directory_files(source, auto_preprocess, dry_run, storage, run_tasks)
+        files = directory_files(source, auto_preprocess, dry_run, storage, runner)
     else:
         files = files_in_place(source, storage)
     if not files:

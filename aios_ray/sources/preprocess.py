@@ -18,7 +18,7 @@ from aios_ray.sources.trees.base import Tree
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.sources.trees.stored import StoredTree
 from aios_ray.storage import Directory, is_uri, open_storage
-from aios_ray.tasks import RunTasks, run_directly
+from aios_ray.tasks import IN_PROCESS, TaskRunner
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,7 @@ class PreprocessOptions:
         return kept_layout(info)
 
 
-def preprocess(
-    path: str, request: PreprocessOptions, run_tasks: RunTasks = run_directly
-) -> tuple[Info, bool]:
+def preprocess(path: str, request: PreprocessOptions, runner: TaskRunner = IN_PROCESS) -> tuple[Info, bool]:
     """Give the directory `path` its blocks. Returns their description, and whether they were made now."""
     root, storage = Path(path), folders.default_storage()
     if is_uri(path) or not root.is_dir():
@@ -74,11 +72,11 @@ def preprocess(
         if survey.info:
             console.note(f"Making the blocks of {root} anew, because {reason}.")
         selection.report_skipped(survey.tree, survey.tree.keys, survey.homes)
-        return making.make_in_place(survey, request.layout(survey.info, path), run_tasks, check_turn), True
+        return making.make_in_place(survey, request.layout(survey.info, path), runner, check_turn), True
 
 
 def export(
-    path: str, output: str, request: PreprocessOptions, run_tasks: RunTasks = run_directly
+    path: str, output: str, request: PreprocessOptions, runner: TaskRunner = IN_PROCESS
 ) -> tuple[Info, bool]:
     """Write the blocks of any source to the directory or URI `output`, and leave the source untouched."""
     source, storage = Source(path=path), open_storage(output)
@@ -96,11 +94,11 @@ def export(
             files = files_in_place(source, folders.default_storage())
         keys = [file.name.removeprefix(source.path).replace("\\", "/").lstrip("/") for file in files]
         with journal.turn(storage) as check_turn:
-            return _export(Input(source.path, keys, files), storage.uri, request, run_tasks, check_turn)
+            return _export(Input(source.path, keys, files), storage.uri, request, runner, check_turn)
 
 
 def _export(
-    raw: Input, output: str, request: PreprocessOptions, run_tasks: RunTasks, check_turn: Callable[[], None]
+    raw: Input, output: str, request: PreprocessOptions, runner: TaskRunner, check_turn: Callable[[], None]
 ) -> tuple[Info, bool]:
     if not is_uri(output):
         journal.settle(Path(output))
@@ -123,5 +121,5 @@ def _export(
         if info and not (damaged_block(target, info) or changes(info, list(raw.keys), list(raw.files))):
             return info, False
     if isinstance(target, LocalTree):
-        return making.make_in_directory(raw, target, layout, run_tasks, check_turn, {}), True
-    return making.make_in_bucket(raw, target, layout, run_tasks, check_turn), True
+        return making.make_in_directory(raw, target, layout, runner, check_turn, {}), True
+    return making.make_in_bucket(raw, target, layout, runner, check_turn), True

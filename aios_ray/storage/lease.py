@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self
 
 import psutil
 
-from aios_ray.errors import AiosError
+from aios_ray.errors import refuse_newer
 from aios_ray.storage.base import Entry, Storage, StorageError
 
 FORMAT = 1
@@ -143,8 +143,7 @@ def _parsed(content: bytes | None) -> dict[str, Any]:
         version = int(fields["format"])
     except (ValueError, TypeError, KeyError):
         return {}
-    if version > FORMAT:
-        raise AiosError(f"A lease has format {version}, from a newer aios-ray. Upgrade aios-ray.")
+    refuse_newer("A lease", version, FORMAT)
     return fields
 
 

@@ -18,7 +18,7 @@ def check_cluster(location: str) -> str:
                 f"{location} does not honour put-if-absent, on which the cache rests. Upgrade its server."
             )
         with Executor("ray") as executor:
-            list(executor.run_tasks(partial(_answer, location), [folder], 0))
+            list(executor.run(partial(_answer, location), [folder], 0, "tokenize"))
         if (host := storage.find(f"{folder}/answer")) is None:
             raise AiosError(
                 f"The head and the workers do not see the same {location}. Use a bucket, or a claim that is "

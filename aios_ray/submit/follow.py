@@ -1,21 +1,23 @@
 """Following a submitted job to its end, and finding its log afterwards.
 
-Every look is a short request of its own. There is no watch or stream that could drop or expire, and a
-server that stays away for a while costs only the looks that it missed.
+Every poll is a short request of its own. There is no watch or stream that could drop or expire, and a
+server that stays away for a while costs only the polls that it missed.
 """
 
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from math import inf
 
 from aios_ray import console
 from aios_ray.errors import AiosError
-from aios_ray.submit.jobs import NO_CLUSTER, PROGRAM, ClusterUnreachable, Jobs, Status
+from aios_ray.submit.jobs import ClusterUnreachable, Jobs, JobStatus, PendingReason
 from aios_ray.submit.on_head import stored_log
+from aios_ray.submit.payload import PROGRAM
 
 POLL_SECONDS = 2.0
-OBSTACLE_SECONDS = 10.0
+PENDING_POLL_SECONDS = 10.0
 PATIENCE_SECONDS = 900.0
 """For a cluster that does not answer or is gone, and for a job that the operator does not move on."""
 
@@ -25,8 +27,8 @@ _RAY_CHATTER = re.compile(
 )
 
 
-def find(jobs: Jobs, name: str) -> Status | None:
-    """The job of that name, or else the newest job of the run of that name."""
+def find(jobs: Jobs, name: str) -> JobStatus | None:
+    """Return the job of that name, or else the newest job of the run of that name."""
     return jobs.status(name) or next((job for job in reversed(jobs.all()) if job.run == name), None)
 
 
@@ -35,22 +37,23 @@ def missing(jobs: Jobs, name: str) -> AiosError:
 
 
 def readable(lines: Iterable[str]) -> list[str]:
-    """Without what Ray's own commands say about submitting."""
+    """Return the lines without colours, and without what Ray's own commands say about submitting."""
     plain = (_COLOURS.sub("", line).rstrip("\r") for line in lines)
     return [line for line in plain if not _RAY_CHATTER.search(line)]
 
 
-def follow(jobs: Jobs, name: str, show: Callable[[str], None]) -> Status:
+def follow(jobs: Jobs, name: str, show: Callable[[str], None]) -> JobStatus:
     """Pass the log to `show`, and note each change of state. Returns only if the job has succeeded."""
     try:
-        status, shown = _until_ended(jobs, name, show)
+        follower = _Follower(jobs, name, show)
+        status = follower.until_ended()
     except KeyboardInterrupt:
         console.note(f"The job goes on. To end it: aios jobs cancel {name} {jobs.options}")
         raise
     if status.state == "succeeded":
         return status
     # Ray's message repeats the end of the log.
-    lines = [line for line in readable(status.message.splitlines()) if line not in shown]
+    lines = [line for line in readable(status.message.splitlines()) if line not in follower.recent_lines]
     cause = "\n".join(lines).replace(", last available logs (truncated to 20,000 chars):", ".")
     raise AiosError(
         f"The job {name} {'failed' if status.state == 'failed' else 'was stopped'}. {cause}".strip()
@@ -58,7 +61,7 @@ def follow(jobs: Jobs, name: str, show: Callable[[str], None]) -> Status:
 
 
 def whole_log(jobs: Jobs, name: str, storage: str | None, stored: bool) -> list[str]:
-    """From the cluster while that has it, else from the storage, else the end that the status keeps."""
+    """Return a job's log: from the cluster, else from the storage, else the end that its status keeps."""
     status = find(jobs, name)
     if status and not stored and ((lines := readable(jobs.log(status.name)())) or not status.ended):
         return lines
@@ -78,50 +81,68 @@ def whole_log(jobs: Jobs, name: str, storage: str | None, stored: bool) -> list[
     return lines or message
 
 
-def _until_ended(jobs: Jobs, name: str, show: Callable[[str], None]) -> tuple[Status, set[str]]:
-    new_lines, recent = jobs.log(name), list[str]()
-    state, pending_reasons = "", set[str]()
-    changed = answered = cluster_seen = time.monotonic()
-    next_obstacles, away = 0.0, False
-    while True:
-        now = time.monotonic()
-        try:
-            status = jobs.status(name)
-            if status is None:
-                raise AiosError(f"The job {name} is gone: it was cancelled, or its cluster was replaced.")
-            if status.state != state and not status.ended:
-                state, changed = status.state, now
-                console.note(f"The job {name} is {state}.")
-            for line in readable(new_lines()):  # After the status, so that an ended job's log is whole.
-                show(line)
-                recent = [*recent[-50:], line]
-            if status.ended:
-                return status, set(recent)
-            if now >= next_obstacles:
-                found = jobs.pending_reasons(name)
-                for obstacle in (obstacle for obstacle in found if obstacle not in pending_reasons):
-                    console.note(f"Waiting: {obstacle}")
-                pending_reasons, next_obstacles = set(found), now + OBSTACLE_SECONDS
-            if state == "new" and now - changed > PATIENCE_SECONDS:
-                raise AiosError(
-                    f"No operator has taken the job {name}. It starts once KubeRay's operator runs."
-                )
-            # KubeRay's deadline ends once the submitter is made, and it misses a cluster that is gone.
-            cluster_seen = cluster_seen if any(o.endswith(NO_CLUSTER) for o in pending_reasons) else now
-            late = state == "starting" and now - changed > (status.start_seconds or inf) + PATIENCE_SECONDS
-            if late or now - cluster_seen > PATIENCE_SECONDS:
-                raise AiosError(
-                    " ".join([f"The job {name} is stuck.", *sorted(pending_reasons)])
-                    + f" To end it: aios jobs cancel {name} {jobs.options}"
-                )
-            answered, away = now, False
-        except ClusterUnreachable as error:
-            if away and now - answered > PATIENCE_SECONDS:
-                raise AiosError(
-                    f"{error} The job may well go on: `aios jobs logs {name} --follow {jobs.options}`."
-                ) from error
-            if not away:
-                console.warn(f"{error} Trying on.")
-                answered, away = now, True
-        # Ray's Jobs API sends the whole log each time, so a job that has run for long is asked less often.
-        time.sleep(POLL_SECONDS * min(1 + (now - changed) / 600, 10))
+class _Follower:
+    """Polls one job, shows what is new, and gives up on one that cannot move on."""
+
+    def __init__(self, jobs: Jobs, name: str, show: Callable[[str], None]) -> None:
+        self.recent_lines: deque[str] = deque(maxlen=50)
+        self._jobs, self._name, self._show, self._new_lines = jobs, name, show, jobs.log(name)
+        self._state = ""
+        self._reasons: list[PendingReason] = []
+        self._state_since = self._passable_at = time.monotonic()
+        self._next_reasons_at = 0.0
+
+    def until_ended(self) -> JobStatus:
+        unreachable_since = None
+        while True:
+            now = time.monotonic()
+            try:
+                if (status := self._poll(now)).ended:
+                    return status
+                self._note_pending_reasons(now)
+                self._check_not_stuck(status, now)
+                unreachable_since = None
+            except ClusterUnreachable as error:
+                if unreachable_since is None:
+                    console.warn(f"{error} Trying on.")
+                    unreachable_since = now
+                elif now - unreachable_since > PATIENCE_SECONDS:
+                    command = f"aios jobs logs {self._name} --follow {self._jobs.options}"
+                    raise AiosError(f"{error} The job may well go on: `{command}`.") from error
+            # Ray's Jobs API sends the whole log each time, so an old job is asked less often.
+            time.sleep(POLL_SECONDS * min(1 + (now - self._state_since) / 600, 10))
+
+    def _poll(self, now: float) -> JobStatus:
+        status = self._jobs.status(self._name)
+        if status is None:
+            raise AiosError(f"The job {self._name} is gone: it was cancelled, or its cluster was replaced.")
+        if status.state != self._state and not status.ended:
+            self._state, self._state_since = status.state, now
+            console.note(f"The job {self._name} is {status.state}.")
+        for line in readable(self._new_lines()):  # After the status, so that an ended job's log is whole.
+            self._show(line)
+            self.recent_lines.append(line)
+        return status
+
+    def _note_pending_reasons(self, now: float) -> None:
+        if now >= self._next_reasons_at:
+            found = self._jobs.pending_reasons(self._name)
+            for reason in (reason for reason in found if reason not in self._reasons):
+                console.note(f"Waiting: {reason.text}")
+            self._reasons, self._next_reasons_at = found, now + PENDING_POLL_SECONDS
+        if not any(reason.is_lasting for reason in self._reasons):
+            self._passable_at = now
+
+    def _check_not_stuck(self, status: JobStatus, now: float) -> None:
+        overdue = now - self._state_since - PATIENCE_SECONDS
+        if status.state == "new" and overdue > 0:
+            raise AiosError(
+                f"No operator has taken the job {self._name}. It starts once KubeRay's operator runs."
+            )
+        # KubeRay's deadline ends once the submitter is made, and it misses a cluster that is gone.
+        late = status.state == "starting" and overdue > (status.start_deadline_seconds or inf)
+        if late or now - self._passable_at > PATIENCE_SECONDS:
+            raise AiosError(
+                " ".join([f"The job {self._name} is stuck.", *sorted(r.text for r in self._reasons)])
+                + f" To end it: aios jobs cancel {self._name} {self._jobs.options}"
+            )

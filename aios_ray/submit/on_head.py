@@ -1,4 +1,4 @@
-"""The cluster's side of `aios submit`: carry out an order on the head, and keep its log in the storage."""
+"""The cluster's side of `aios submit`: run a payload on the head, and keep its log in the storage."""
 
 import hashlib
 import signal
@@ -15,7 +15,7 @@ from aios_ray import console, folders
 from aios_ray.errors import AiosError
 from aios_ray.runs.run import RUN_SPEC, Run
 from aios_ray.storage import Storage, open_storage
-from aios_ray.submit.jobs import JobPayload
+from aios_ray.submit.payload import JobPayload
 
 _SAVE_SECONDS = 60.0
 _YOUNG_SECONDS = 5.0
@@ -29,8 +29,8 @@ def check_version(expected: str) -> None:
         )
 
 
-def carry_out(payload: JobPayload) -> int:
-    """Returns the command's exit status."""
+def run_payload(payload: JobPayload) -> int:
+    """Run the payload's command, and return its exit status."""
     check_version(payload.version)
     storage = open_storage(payload.storage or folders.default_storage())
     for folder, files in payload.uploads.items():
@@ -49,7 +49,7 @@ def carry_out(payload: JobPayload) -> int:
 
 
 def stored_log(location: str, name: str) -> list[str]:
-    """The lines of every attempt at the job `name`."""
+    """Return the lines of every attempt at the job `name`."""
     storage = open_storage(location)
     keys = sorted(entry.key for entry in storage.entries(f"logs/{name}") if entry.key.endswith(".log"))
     lines = []
@@ -60,15 +60,15 @@ def stored_log(location: str, name: str) -> list[str]:
 
 
 def _old_run_is_still_there(storage: Storage, payload: JobPayload) -> bool:
-    """A job that is retried or preempted must resume its own run, not set that aside as well."""
-    pin = hashlib.sha256(storage.find(Run(storage, payload.run).key(RUN_SPEC)) or b"").hexdigest().encode()
+    """Tell whether `--restart` still applies: a retried job must resume its own run, not set it aside."""
+    digest = hashlib.sha256(storage.find(Run(storage, payload.run).key(RUN_SPEC)) or b"").hexdigest().encode()
     key = f"logs/{payload.name}/replaces"
-    storage.create(key, pin)
-    return storage.get(key) == pin
+    storage.create(key, digest)
+    return storage.get(key) == digest
 
 
 def _logged(command: list[str], storage: Storage, key: str) -> int:
-    """KubeRay deletes the submitter's log with each retry, and Ray's with the cluster."""
+    """Run a command, and keep its output in the storage: KubeRay deletes its own logs at each retry."""
     lines: list[bytes] = []
     ended = threading.Event()
 
@@ -99,9 +99,9 @@ def _logged(command: list[str], storage: Storage, key: str) -> int:
 
 
 def _started(command: list[str]) -> subprocess.Popen[bytes]:
-    """Ray stops a job by signalling all its processes, and a second signal means "do not save".
+    """Start a command, and pass SIGTERM on to it only while it is so young that Ray may have missed it.
 
-    So a signal is passed on only to a command so young that Ray may have missed it.
+    Ray stops a job by signalling all its processes, and a second signal means "do not save".
     """
     process: subprocess.Popen[bytes] | None = None
     started, stopped = time.monotonic(), False

@@ -17,7 +17,9 @@ from urllib.parse import quote, urlsplit
 import httpx2
 
 from aios_ray.errors import AiosError, UsageError
-from aios_ray.submit.jobs import PROGRAM, ClusterUnreachable, JobPayload, Site, State, Status
+from aios_ray.submit.jobs import ClusterUnreachable, JobStatus, PendingReason, State
+from aios_ray.submit.payload import PROGRAM, JobPayload
+from aios_ray.submit.site import Site
 
 _STATES: dict[str, State] = {
     "PENDING": "starting",
@@ -44,7 +46,7 @@ class RayJobs:
         self._client = httpx2.Client(headers=headers, timeout=60)
 
     def check_version(self) -> None:
-        """Each release of aios-ray runs on one release of Ray."""
+        """Refuse a cluster with another Ray: each release of aios-ray runs on one release of it."""
         theirs = (self._call("GET", "version") or {}).get("ray_version")
         if theirs is None:
             raise self._not_ray()
@@ -65,18 +67,18 @@ class RayJobs:
     def create(self, manifest: dict[str, Any]) -> None:
         self._call("POST", "jobs/", manifest)
 
-    def all(self) -> list[Status]:
+    def all(self) -> list[JobStatus]:
         found = self._call("GET", "jobs/")
         if not isinstance(found, list):
             raise self._not_ray()
         return [_status(job) for job in sorted(filter(_is_ours, found), key=lambda job: job["start_time"])]
 
-    def status(self, name: str) -> Status | None:
+    def status(self, name: str) -> JobStatus | None:
         job = self._call("GET", f"jobs/{quote(name, safe='')}")
         return _status(job) if job and _is_ours(job) else None
 
-    def pending_reasons(self, name: str) -> list[str]:
-        """Ray has no reason to give but its message. Once running, the job says what it waits for."""
+    def pending_reasons(self, name: str) -> list[PendingReason]:
+        """Return none: Ray gives only its message, and a running job says what it waits for."""
         return []
 
     def log(self, name: str) -> Callable[[], list[str]]:
@@ -95,11 +97,11 @@ class RayJobs:
         self._call("POST", f"jobs/{quote(name, safe='')}/stop")
 
     def site(self, storage: str | None) -> Site:
-        """The Jobs API does not tell the head's storage."""
+        """Return the storage that the user names, since the Jobs API does not tell the head's."""
         return Site(storage or os.environ.get("AIOS_STORAGE"))
 
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
-        """The answer, or None if there is no such thing."""
+        """Return the answer, or None if there is no such thing."""
         try:
             response = self._client.request(method, f"{self._address}/api/{path}", json=body)
         except httpx2.TransportError as error:
@@ -127,7 +129,7 @@ class RayJobs:
 
 
 def _token() -> str:
-    """From where Ray's own commands take it."""
+    """Return the cluster's token, from where Ray's own commands take it."""
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
     return (os.environ.get("RAY_AUTH_TOKEN") or (file.read_text() if file.is_file() else "")).strip()
 
@@ -138,11 +140,11 @@ def _is_ours(job: dict[str, Any]) -> bool:
     )
 
 
-def _status(job: dict[str, Any]) -> Status:
+def _status(job: dict[str, Any]) -> JobStatus:
     payload = None
-    with suppress(AiosError):  # A plain `ray job submit -- aios train URI` carries no order.
+    with suppress(AiosError):  # A plain `ray job submit -- aios train URI` carries no payload.
         payload = JobPayload.decoded(job["entrypoint"].removeprefix(f"{PROGRAM} "))
-    return Status(
+    return JobStatus(
         name=job["submission_id"],
         state=_STATES[job["status"]],
         created=datetime.fromtimestamp(job["start_time"] / 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),

@@ -20,7 +20,9 @@ from aios_ray.runs.maintenance import overview
 from aios_ray.runs.run import Run
 from aios_ray.storage import is_uri, open_storage
 from aios_ray.submit.follow import follow
-from aios_ray.submit.jobs import Command, JobPayload, Jobs, Site
+from aios_ray.submit.jobs import Jobs
+from aios_ray.submit.payload import Command, JobPayload
+from aios_ray.submit.site import Site
 from aios_ray.submit.uploads import Upload, relocate, send
 
 if TYPE_CHECKING:
@@ -79,7 +81,7 @@ def to_kubernetes(job: Job, restart: bool = False, upload: bool = True) -> Submi
     if site.storage is None:
         raise UsageError(f"The cluster {cluster.name} names no storage. Set the job's `storage` to a URI.")
     settings, uploads = relocate(job, site, upload)
-    _check_not_going(jobs, job.name, site)
+    _check_not_running(jobs, job.name, site)
 
     # The spec has settled this, so the job need not ask the autoscaler.
     settings.setdefault("train", {})["device"] = "cuda" if placement.on_gpus else "cpu"
@@ -106,13 +108,13 @@ def to_ray(job: Job, address: str, restart: bool = False, upload: bool = True) -
         console.note(f"Every node must have the storage, {job.storage}, at that same path.")
     site = Site(job.storage.rstrip("/") if named else None)
     settings, uploads = relocate(job, site, upload)
-    _check_not_going(jobs, job.name, site)
+    _check_not_running(jobs, job.name, site)
     payload = _payload("train", settings, uploads, restart)
     return Submission(jobs, site, uploads, [payload], [jobs.manifest_of(payload)])
 
 
 def as_yaml(*documents: Any, version: tuple[int, int] | None = None) -> str:
-    """Give `version` (1, 1) for Kubernetes, which reads an unquoted `no` as false."""
+    """Return YAML documents. Give `version` (1, 1) for Kubernetes, which reads a bare `no` as false."""
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.version, yaml.default_flow_style, yaml.width = version, False, 1 << 30
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
@@ -122,7 +124,7 @@ def as_yaml(*documents: Any, version: tuple[int, int] | None = None) -> str:
 
 
 def job_name(run: str, command: Command) -> str:
-    """A DNS-1035 label of at most 47 characters, whatever the run is called."""
+    """Return a DNS-1035 label of at most 47 characters, whatever the run is called."""
     plain = unicodedata.normalize("NFKD", run).encode("ascii", "ignore").decode().lower()
     stem = re.sub(r"[^a-z0-9]+", "-", plain).strip("-")
     stem = (stem if stem[:1].isalpha() else f"job-{stem}")[:32].rstrip("-")
@@ -157,8 +159,8 @@ def _check_queue(api: "Api", queue: str) -> None:
         raise UsageError(f"The namespace {api.namespace} has no LocalQueue {queue}. {cure}.")
 
 
-def _check_not_going(jobs: Jobs, run: str, site: Site) -> None:
-    """The run's lease is what keeps two writers apart. This only spares the second one a wait."""
+def _check_not_running(jobs: Jobs, run: str, site: Site) -> None:
+    """Refuse a run that is being trained. Its lease keeps writers apart; this only spares a wait."""
     for other in jobs.all():
         same = (other.run, other.command) == (run, "train") and other.storage in (None, site.storage)
         if same and not other.ended:

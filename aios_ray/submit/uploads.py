@@ -21,7 +21,7 @@ from aios_ray.sources.files import File, local_file
 from aios_ray.sources.memory import remembering
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import Storage, open_storage
-from aios_ray.submit.jobs import Site
+from aios_ray.submit.site import Site
 from aios_ray.tokenization.templates.registry import chosen_template
 from aios_ray.tokenization.tokenizer.spec import TOKENIZER_FILES
 
@@ -46,7 +46,7 @@ class Upload:
 
 
 def relocate(job: Job, site: Site, may_upload: bool = True) -> tuple[dict[str, Any], list[Upload]]:
-    """The job's settings as the cluster needs them, and what must be uploaded for that. Writes nothing."""
+    """Return the job's settings as the cluster needs them, and the uploads for that. Writes nothing."""
     settings = job.model_dump(mode="json", exclude_unset=True, exclude={"cluster", "storage"})
     uploads: dict[str, Upload] = {}
     _refuse_credentials(site.storage or "")
@@ -120,7 +120,7 @@ def _put(storage: Storage, key: str, file: File) -> int:
 
 
 def _source_files(source: Source, storage: str) -> Sequence[File]:
-    """In row order. Raw files go in place of their blocks, which a colleague may not have made."""
+    """Return a source's files in row order: raw ones in place of blocks, which a colleague may lack."""
     if Path(source.path).is_dir():
         info = read_info(LocalTree(Path(source.path), storage))
         if info and info.format_version and not info.ascii_only:
@@ -130,7 +130,7 @@ def _source_files(source: Source, storage: str) -> Sequence[File]:
 
 
 def _key(number: int, file: File) -> str:
-    """It keeps the file's place in the order, says how to read it, and is recognisable in a message."""
+    """Return an uploaded file's name, which keeps its place in the order, its stem and its format."""
     if file.format == "block":
         return names.block_key(number)
     stem = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(file.name).name.partition(".")[0])[:80]
@@ -139,7 +139,7 @@ def _key(number: int, file: File) -> str:
 
 
 def _pretrained(name: str, with_weights: bool, with_code: bool) -> Upload:
-    """Only what loading reads: such folders also hold optimizer states, and at times credentials."""
+    """Choose only the files that loading reads: model folders hold optimizer states and secrets too."""
     folder = pretrained.fetch(name, "main", ()).folder
     patterns = [*TOKENIZER_FILES, "config.json", *["*.py"] * with_code]
     if with_weights:

@@ -7,28 +7,14 @@ import torch
 from transformers import PreTrainedModel
 
 from aios_ray.batching.micro_batches import FlopCounter
+from aios_ray.gpus import find_gpu
 from aios_ray.job import TrainSettings
-from aios_ray.runs.memory.tuning import H100_FLOPS
-
-_PEAK_BF16_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H100": H100_FLOPS,
-    "H200 NVL": 835e12,
-    "H200": 989e12,
-    "B200": 2250e12,
-    "A100": 312e12,
-    "L40S": 362e12,
-}
-"""Dense, from NVIDIA's data sheets. The first name that matches counts."""
-
-
-def peak_flops(gpu_name: str) -> float | None:
-    return next((flops for name, flops in _PEAK_BF16_FLOPS.items() if name in gpu_name), None)
 
 
 def peak_flops_of(device: torch.device) -> float | None:
-    return peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    """Return the dense bf16 peak of `device`, if it is a known GPU."""
+    gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return gpu.bf16_flops if gpu else None
 
 
 def gpu_count() -> int:

@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from aios_ray.executors.executor import Executor
 from aios_ray.executors.process_cleanup import ProcessCleanup
 from aios_ray.executors.signals import postponed_signals
 from tests.support import aios, need
@@ -112,28 +111,41 @@ def test_one_signal_waits_for_ray_to_start_and_a_second_does_not(signals, done):
 def test_an_orphan_is_ended_too_but_no_earlier_child():
     mark = uuid.uuid4().hex
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as earlier:
-        offspring = ProcessCleanup()
-        with offspring.marking():
+        cleanup = ProcessCleanup()
+        with cleanup.marking():
             subprocess.run(f"TEST_MARK={mark} sleep 60 &", shell=True)
-        with offspring.ended_after():
-            wait_until(lambda: marked(mark), "the orphan")
+        cleanup.after(lambda: wait_until(lambda: marked(mark), "the orphan"))
         assert (marked(mark), earlier.poll()) == ([], None)
 
 
-def test_small_work_starts_nothing(monkeypatch):
-    monkeypatch.setattr(Executor, "start", lambda session: pytest.fail("started Ray"))
-    with Executor() as session:
-        assert list(session.run_tasks(abs, [-1, -2], seconds=3)) == [(0, 1), (1, 2)]
-        assert list(session.run_tasks(abs, [-1], seconds=3000)) == [(0, 1)]
+def test_a_program_can_start_ray_again_and_keeps_its_environment(isolated, tmp_path):
+    script = """if True:
+        import os
+        import ray.data
+        from aios_ray.executors import ray_internals
+        from aios_ray.executors.executor import Executor
 
-
-@pytest.mark.parametrize(("seconds", "on_ray"), [(100, False), (1000, True)])
-def test_only_minutes_of_work_start_an_embedded_ray(monkeypatch, seconds, on_ray):
-    monkeypatch.setattr("aios_ray.executors.executor._cores", lambda: 2)
-    monkeypatch.setattr("aios_ray.executors.pool.run_on_processes", lambda *_: "processes")
-    monkeypatch.setattr(Executor, "start", lambda session: sys.exit("Ray"))
-    with pytest.raises(SystemExit, match="Ray" if on_ray else "processes"):
-        sys.exit(Executor().run_tasks(abs, [-1, -2], seconds))
+        before = dict(os.environ)
+        with Executor("ray") as executor:
+            assert list(executor.run(abs, [-1], 1, "tokenize")) == [(0, 1)]
+        assert dict(os.environ) == before, os.environ.items() ^ before.items()
+        assert ray.data.DataContext.get_current().enable_progress_bars
+        with Executor() as executor:
+            executor.connect_to_ray()
+            (node,) = ray.nodes()
+            assert node["NodeManagerAddress"] == "127.0.0.1"
+            assert ray_internals.free_resources_by_node().keys() == {node["NodeID"]}
+            assert ray_internals.draining_nodes() == set()
+            assert len(ray_internals.autoscaler_status().cluster_resource_state.node_states) == 1
+            assert ray_internals.has_autoscaler_v2() in (True, False)
+        assert dict(os.environ) == before, os.environ.items() ^ before.items()
+    """
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=env | {"HOME": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert not (tmp_path / ".ray/auth_token").exists()
 
 
 def test_wrong_addresses_fail_at_once(lab):

@@ -85,12 +85,12 @@ def test_a_task_that_kills_every_worker_ends_in_one_message(ray_cluster):
     script = """if True:
         import os
         from aios_ray import AiosError
-        from aios_ray.cluster import ray_data, session
+        from aios_ray.executors import executor, ray_data
         ray_data._RETRIES = 1
         for function in (os._exit, lambda number: 1 / 0):
-            with session.Session("ray") as cluster:
+            with executor.Executor("ray") as cluster:
                 try:
-                    list(cluster.run_tasks(function, [1], 1))
+                    list(cluster.run(function, [1], 1, "tokenize"))
                 except AiosError as error:
                     print("Error:", error)
     """

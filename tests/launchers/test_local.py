@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from aios_ray.errors import AiosError
-from aios_ray.job import TrainSettings
-from aios_ray.launchers.local import Machine
+from aios_ray.job import load_job
+from aios_ray.launchers.local import LocalLauncher
 from tests.launchers.cable import assert_plays
 from tests.launchers.training_jobs import STEPS, SlowJob, without_ray
 from tests.support import aios, servers
@@ -96,14 +96,18 @@ def test_a_worker_that_cannot_start_is_not_retried(tmp_path, library):
     assert "it is broken" in said and "Restarting" not in said
 
 
-def test_more_workers_than_the_machine_has_room_for():
-    many = TrainSettings(workers=4096, global_batch_sequences=4096)
+def test_more_workers_than_the_machine_has_room_for(job_file):
+    def reserve(workers, gpus, at_least):
+        launcher = LocalLauncher(load_job(job_file).with_train(workers=workers, global_batch_sequences=4096))
+        launcher._gpus = lambda: (gpus, 0)
+        return launcher.reserve(at_least, resuming=False)
+
     with pytest.raises(AiosError, match=r"cannot run 4,096 workers: it has 8 GPUs\. Lower train\.workers"):
-        Machine(many).workers(gpus=8, at_least=9)
+        reserve(4096, gpus=8, at_least=9)
     with pytest.raises(AiosError, match="no GPU in use, and the cores for"):
-        Machine(many).workers(gpus=0, at_least=4096)
-    assert Machine(many).workers(gpus=8, at_least=2) == 8
-    assert Machine(TrainSettings(workers=4)).workers(gpus=0, at_least=4) == 4
+        reserve(4096, gpus=0, at_least=4096)
+    assert reserve(4096, gpus=8, at_least=2) == (8, "GPU")
+    assert reserve(4, gpus=0, at_least=4) == (4, "CPU")
 
 
 def test_torchrun_restarts_workers_on_two_nodes(isolated, tmp_path):

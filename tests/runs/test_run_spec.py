@@ -8,9 +8,7 @@ from unittest import mock
 import pytest
 
 from aios_ray.errors import AiosError, UsageError
-from aios_ray.executors.executor import Executor
 from aios_ray.job import ModelSettings, load_job
-from aios_ray.pipeline.train import train
 from aios_ray.runs.base_model import ModelOrigin, resolve
 from aios_ray.runs.maintenance import all_runs, details, overview
 from aios_ray.runs.metrics import read_metrics
@@ -18,6 +16,7 @@ from aios_ray.runs.run_spec import RunSpec, pinned_precision, read_run_spec
 from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import open_storage
 from tests.support import GPT2, aios, downloaded, write_jsonl
+from tests.support.launchers import drive_with
 from tests.support.models import conversations, tiny_model
 
 
@@ -106,7 +105,8 @@ def test_the_first_workers_pin_the_precision(drive, unfinished, job_file):
     with pytest.raises(UsageError, match=r'train\.precision: was "bf16", now "fp32"'):
         drive("train.precision=fp32")
     launch = mock.Mock()
-    train(load_job(job_file), Executor("direct"), launch=launch)
+    with pytest.raises(Interruption):
+        drive_with(load_job(job_file), launch)
     assert launch.call_args.args[0].job.train.precision == "bf16"
     assert drive("train.precision=bf16").steps == 6
     assert read_run_spec(drive(restart=True).run).train["precision"] == "auto"

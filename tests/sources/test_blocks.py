@@ -15,7 +15,7 @@ from aios_ray.sources.blocks.info import JOURNAL
 from aios_ray.sources.preprocess import PreprocessOptions, export, preprocess
 from aios_ray.sources.samples import Bad
 from aios_ray.storage import open_storage
-from aios_ray.tasks import run_directly
+from aios_ray.tasks import IN_PROCESS
 from tests.sources.support import contents, identities, pieces, placed, samples, write
 from tests.sources.test_formats import JSON
 from tests.support import write_jsonl
@@ -368,18 +368,20 @@ def test_an_upload_that_broke_off_does_not_pass_for_blocks(stories, s3):
 def test_tasks_in_any_order_give_the_same_blocks(
     stories, location, small_pieces, monkeypatch, tasks_that_see_the_files
 ):
-    monkeypatch.setenv("RAY_ADDRESS", "set")
-    monkeypatch.setattr(convert, "_CLUSTER_SECONDS", 0)
     write(stories / "c.txt", "".join(f"line {number}\n" for number in range(100)))
     handed_out = []
 
-    def backwards(function, items, seconds):
-        handed_out.extend(items)
-        if not tasks_that_see_the_files:
-            raise convert.Unseen("not on this node")
-        return reversed(list(run_directly(function, items, seconds)))
+    class Backwards:
+        def runs_in_process(self, *_):
+            return False
 
-    info, _ = export(str(stories), location, PreprocessOptions(7), backwards)
+        def run(self, function, items, *others):
+            handed_out.extend(items)
+            if not tasks_that_see_the_files:
+                raise convert.Unseen("not on this node")
+            return reversed(list(IN_PROCESS.run(function, items, *others)))
+
+    info, _ = export(str(stories), location, PreprocessOptions(7), Backwards())
     assert len(handed_out) > 3
     assert info == export(str(stories), str(stories.with_name("alone")), PreprocessOptions(7))[0]
     assert samples(location) == samples(stories)

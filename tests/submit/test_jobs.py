@@ -22,7 +22,7 @@ from tests.support.servers import wait_until
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(follow, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(follow, "OBSTACLE_SECONDS", 0)
+    monkeypatch.setattr(follow, "PENDING_POLL_SECONDS", 0)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from aios_ray.runs.run import Run
 from aios_ray.storage import open_storage
-from aios_ray.submit.jobs import JobPayload
+from aios_ray.submit.payload import JobPayload
 from tests.submit.conftest import REMOTE_JOB, cli, remote_job
 from tests.support import chat, write_jsonl
 from tests.support.kubernetes import rules

@@ -16,7 +16,8 @@ from aios_ray.sources import list_pieces
 from aios_ray.sources.formats import items
 from aios_ray.storage import open_storage
 from aios_ray.submit import on_head
-from aios_ray.submit.jobs import JobPayload, Site
+from aios_ray.submit.payload import JobPayload
+from aios_ray.submit.site import Site
 from aios_ray.submit.submission import as_yaml, job_name
 from aios_ray.submit.uploads import relocate, send
 from tests.submit.conftest import cli, remote_job
@@ -161,7 +162,7 @@ def test_the_head_refuses_another_version_a_newer_format_and_expired_uploads(tmp
         return cli("run-submitted", base64.b64encode(text.encode()).decode(), status=status).stderr
 
     assert "the job is from 9.9.9" in said(version="9.9.9")
-    assert "in format 2" in said(format=2)
+    assert "has format 2, from a newer" in said(format=2)
     assert "not what `aios submit` sends" in said(2, command="other")
     open_storage(tmp_path).put("uploads/x/0.txt", b"a")
     assert "holds 1 of its 2 files" in said(uploads={"uploads/x": 2})
@@ -173,5 +174,5 @@ def test_a_retry_sets_only_the_old_run_aside(tmp_path, monkeypatch):
     order = JobPayload(on_head.version("aios-ray"), "name", "run", "train", "", storage.uri, restart=True)
     for pin in (b"old", b"old", b"its own"):
         storage.put("runs/run/run.json", pin)
-        on_head.carry_out(order)
+        on_head.run_payload(order)
     assert ["--restart" in command for command in commands] == [True, True, False]

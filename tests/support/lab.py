@@ -82,7 +82,9 @@ class Lab:
         import transformers  # noqa: F401
 
         with Executor("direct") as executor:
-            return prepare(load_job(self.job_file(*sources, **settings), overrides), executor, repair)
+            return prepare(
+                load_job(self.job_file(*sources, **settings), overrides), executor, thorough=repair
+            )
 
     def rows(self, *sources, **settings):
         return list(self.prepare(*sources, **settings).dataset)

@@ -8,11 +8,9 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from aios_ray.errors import AiosError
-from aios_ray.executors.executor import Executor
 from aios_ray.launchers.local_worker import import_training
-from aios_ray.launchers.restarts import attempt
-from aios_ray.pipeline.train import train
 from aios_ray.runs.worker_spec import Interruption
+from tests.support.launchers import drive_with
 
 _SECONDS = 400
 
@@ -45,14 +43,7 @@ class Crew:
     def train(self, job, *faults, restart=False):
         """The main job, with this crew in Ray's place. Each fault is a context that the workers enter."""
         workers, seconds = job.train.workers, min(120, 60 * job.train.hang_timeout_minutes)
-
-        def launch(ready, _session):
-            attempt(
-                ready, workers, "CPU", lambda given: self.call(workers, _work, given, faults, seconds=seconds)
-            )
-
-        with Executor("direct") as session:
-            return train(job, session, restart, launch)
+        return drive_with(job, lambda spec: self.call(workers, _work, spec, faults, seconds=seconds), restart)
 
     def close(self):
         for process in self.processes:

@@ -14,7 +14,7 @@ from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import open_storage
 from aios_ray.training.compute.attention_kernels import VARLEN, VARLEN_AND_CUDNN
 from aios_ray.training.fast_paths.kernels import Heads, agrees
-from aios_ray.training.meter import peak_flops
+from aios_ray.training.meter import peak_flops_of
 from tests.support import aios_json
 from tests.training.crew import Crew, before_step, exhaust_memory, stop_after
 from tests.training.reference import assert_follows, curve, plain_loop
@@ -81,7 +81,7 @@ def test_bf16_keeps_close(gpus, job, family, settings):
     assert (attempt.notes, attempt.path.attention) == ([], VARLEN)
     assert attempt.path.compiled == settings.get("compile", False)
     assert min(curve(trained.run, "peak_memory_bytes")) > 0
-    if peak_flops(torch.cuda.get_device_name()):
+    if peak_flops_of(torch.device("cuda")):
         assert all(0 <= mfu < 1 for mfu in curve(trained.run, "mfu"))
 
 

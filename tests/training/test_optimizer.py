@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from aios_ray.batching.batch import Batch
 from aios_ray.job import TrainSettings
-from aios_ray.training.meter import cost_of, peak_flops
+from aios_ray.training.meter import cost_of
 from aios_ray.training.optimizer import AdamW, learning_rate
 from tests.training.reference import load
 
@@ -47,5 +47,3 @@ def test_the_work_behind_mfu_matches_what_torch_counts(model):
     # Eager attention also computes the half that its mask then hides.
     hidden = 12 * 2 * 32 * tokens * (tokens - 1) / 2
     assert cost_of(loaded).of_rows(batch).sum() == pytest.approx(counter.get_total_flops() - hidden, rel=0.01)
-    assert (peak_flops("NVIDIA H100 80GB HBM3"), peak_flops("NVIDIA H100 PCIe")) == (989e12, 756e12)
-    assert peak_flops("Some other GPU") is None

@@ -26,24 +26,24 @@ from aios_ray.cache.maintenance.health import listing
 from aios_ray.cache.mixing.mixer import Mixer
 from aios_ray.cache.mixing.selection import SELECTION_VERSION
 from aios_ray.storage import Storage
-from aios_ray.tasks import RunTasks, after
+from aios_ray.tasks import GatedRunner, TaskRunner
 
 
 def build(
     request: DatasetRequest,
     sentinel: str,
     max_bad_fraction: float,
-    run_tasks: RunTasks,
+    runner: TaskRunner,
     status: dict[str, Any],
 ) -> tuple[Manifest, ShardCounts]:
     """The caller holds the dataset's lease, and `status` is what that lease shows to those who wait."""
     with ensuring_bundle(request.storage, request.tokenizer) as stored_bundle:
-        # Resolving the tokenizer and starting Ray each take seconds, so they go on side by side.
-        sources, tally = make_shards(request, sentinel, after(stored_bundle, run_tasks), status)
+        # Resolving the tokenizer and starting workers each take seconds, so they go on side by side.
+        sources, tally = make_shards(request, sentinel, GatedRunner(runner, stored_bundle), status)
         bundle = stored_bundle()
 
     status["doing"] = "choosing rows"
-    mixer = Mixer(request, sentinel, run_tasks)
+    mixer = Mixer(request, sentinel, runner)
     for source in sources:
         mixer.apply_limit(source)
         # Also before the hold-out, which would only say that there are too few rows, and not why.

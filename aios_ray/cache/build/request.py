@@ -13,7 +13,7 @@ from aios_ray.job import Job, Source
 from aios_ray.sources import Part, Piece, list_pieces, reader_options
 from aios_ray.sources.reader import warn_of_absent_columns
 from aios_ray.storage import Storage, open_storage
-from aios_ray.tasks import RunTasks, run_directly
+from aios_ray.tasks import IN_PROCESS, TaskRunner
 from aios_ray.tokenization.tokenized import TRANSFORM_VERSION
 from aios_ray.tokenization.tokenizer.spec import TokenizerSpec, find_tokenizer
 
@@ -97,7 +97,7 @@ class DatasetRequest:
         }
 
 
-def request_of(job: Job, run_tasks: RunTasks = run_directly, dry_run: bool = False) -> DatasetRequest:
+def request_of(job: Job, runner: TaskRunner = IN_PROCESS, dry_run: bool = False) -> DatasetRequest:
     # The tokenizer comes first: a wrong name should stop the job before any file is moved into blocks.
     trusted = bool(job.model and job.model.trust_remote_code)
     tokenizer = find_tokenizer(*job.tokenizer_origin, job.tokenizer, trusted)
@@ -110,7 +110,7 @@ def request_of(job: Job, run_tasks: RunTasks = run_directly, dry_run: bool = Fal
             auto_preprocess=data.auto_preprocess,
             dry_run=dry_run,
             storage=job.storage,
-            run_tasks=run_tasks,
+            runner=runner,
         )
         return ListedSource(
             source, keys.Recipe(tokenizer.digest, reader, data.train_on, engine, TRANSFORM_VERSION), pieces

@@ -15,10 +15,10 @@ from aios_ray.cache.format import keys
 from aios_ray.cache.format.manifest import Count, FileEntry, ShardEntry
 from aios_ray.cache.mixing.shard_stats import ShardStats
 from aios_ray.sources.names import storable
-from aios_ray.tasks import RunTasks
+from aios_ray.tasks import TaskRunner
 
 _BYTES_A_SECOND = {"auto": 10e6, "reference": 2e6}
-"""What one core tokenizes, roughly. This only decides whether Ray is worth starting."""
+"""What one core tokenizes, roughly. This only decides where the tasks run."""
 SURVEY_SECONDS = 0.01
 
 
@@ -98,7 +98,7 @@ class ShardCounts:
 
 
 def make_shards(
-    request: DatasetRequest, sentinel: str, run_tasks: RunTasks, status: dict[str, Any]
+    request: DatasetRequest, sentinel: str, runner: TaskRunner, status: dict[str, Any]
 ) -> tuple[list[SourceShards], ShardCounts]:
     step = TokenizeTask(request.storage.uri, sentinel, request.choice)
     sources, tally = [SourceShards(listed) for listed in request.sources], ShardCounts()
@@ -111,7 +111,7 @@ def make_shards(
         if unfinished:
             stored = request.stored()
         while wave := [(source, task) for source in sources for task in source.next_tasks()]:
-            results = run_pieces(step, [task for _, task in wave], stored, run_tasks, tally, status)
+            results = run_pieces(step, [task for _, task in wave], stored, runner, tally, status)
             for source, task in wave:
                 source.add(task, results[task.name, task.limit])
             stored.update(task.name for _, task in wave)
@@ -122,7 +122,7 @@ def run_pieces(
     step: TokenizeTask,
     tasks: list[PieceSpec],
     stored: set[str],
-    run_tasks: RunTasks,
+    runner: TaskRunner,
     tally: ShardCounts,
     status: dict[str, Any],
 ) -> dict[tuple[str, int | None], list[ShardResult]]:
@@ -137,7 +137,7 @@ def run_pieces(
     results = {}
     with console.progress(title, sum(task.piece.size for task in counted), "byte") as progress:
         status["doing"] = title.lower()
-        for position, shards in run_tasks(step, tasks, seconds):
+        for position, shards in runner.run(step, tasks, seconds, "tokenize"):
             task = tasks[position]
             results[task.name, task.limit] = shards
             tally.add(shards)

@@ -2,17 +2,11 @@
 
 import xxhash
 
-from aios_ray.errors import AiosError
-
 _LABEL = "aios-seal:"
 _ZEROS = "0" * 32
 
 PLACEHOLDER = _LABEL + _ZEROS
 """Put this text into a file, after all that comes from users, and `sealed` fills it in."""
-
-
-class NewerFormat(AiosError):
-    """Never taken for damage, so never replaced."""
 
 
 def checksum(data: bytes) -> str:
@@ -31,11 +25,3 @@ def is_intact(data: bytes) -> bool:
     state.update(_ZEROS.encode())
     state.update(memoryview(data)[end:])
     return state.hexdigest().encode() == data[start:end]
-
-
-def refuse_newer(what: str, found: int, known: int) -> None:
-    if found > known:
-        raise NewerFormat(
-            f"{what} has format {found}, from a newer aios-ray; this one reads up to format {known}. "
-            "Upgrade aios-ray."
-        )

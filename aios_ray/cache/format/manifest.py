@@ -8,7 +8,7 @@ import msgspec
 
 from aios_ray.cache.format import checksums, keys
 from aios_ray.cache.mixing.selection import SELECTION_VERSION, LengthRule
-from aios_ray.errors import AiosError, UsageError
+from aios_ray.errors import AiosError, UsageError, refuse_newer
 from aios_ray.storage import Entry, Storage
 from aios_ray.tokenization.tokenizer.bundle import Facts
 
@@ -124,8 +124,8 @@ def load_manifest(storage: Storage, key: str) -> Manifest | None:
     url = storage.url(manifest_key(key))
     try:
         versions = msgspec.json.decode(data, type=_Versions)
-        checksums.refuse_newer(f"The manifest {url}", versions.format, MANIFEST_FORMAT)
-        checksums.refuse_newer(f"The selection rule of {url}", versions.selection_version, SELECTION_VERSION)
+        refuse_newer(f"The manifest {url}", versions.format, MANIFEST_FORMAT)
+        refuse_newer(f"The selection rule of {url}", versions.selection_version, SELECTION_VERSION)
         if checksums.is_intact(data) and (manifest := msgspec.json.decode(data, type=Manifest)).key == key:
             return manifest
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from aios_ray.cache.format import checksums
-from aios_ray.errors import AiosError
+from aios_ray.errors import AiosError, refuse_newer
 from aios_ray.sources.samples import Bad
 from aios_ray.tokenization.tokenized import Tokenized
 
@@ -121,7 +121,7 @@ class Shard:
             raise damaged(url, "is damaged")
         file = pq.ParquetFile(pa.BufferReader(data))
         metadata = file.metadata.metadata
-        checksums.refuse_newer(f"The shard {url}", int(metadata[b"aios.format"]), SHARD_FORMAT)
+        refuse_newer(f"The shard {url}", int(metadata[b"aios.format"]), SHARD_FORMAT)
         header = msgspec.json.decode(metadata[b"aios.header"], type=Header)
         if header.name != name or digest not in (None, header.digest):
             raise damaged(url, "holds other rows than it should")

@@ -30,7 +30,7 @@ from aios_ray.errors import AiosError
 from aios_ray.job import Source
 from aios_ray.sources import Piece, list_pieces
 from aios_ray.storage import Storage
-from aios_ray.tasks import RunTasks
+from aios_ray.tasks import TaskRunner
 from aios_ray.tokenization.tokenizer.bundle import Bundle
 
 _NO_HASHES = 2**63
@@ -40,7 +40,7 @@ def repair(
     storage: Storage,
     manifest: Manifest,
     damage: Sequence[str],
-    run_tasks: RunTasks,
+    runner: TaskRunner,
     request: DatasetRequest | None = None,
 ) -> tuple[list[str], ShardCounts]:
     """Returns what is still damaged. Without `request`, the sources are looked for where they were."""
@@ -64,7 +64,7 @@ def repair(
         ]
         if bundle and tasks:
             step = TokenizeTask(storage.uri, sentinel, Choice(manifest.rule, counted_share=_NO_HASHES))
-            run_pieces(step, tasks, set(), run_tasks, tally, status)
+            run_pieces(step, tasks, set(), runner, tally, status)
         tally.reused = len(shards) - tally.built
         left = find_damage(storage, manifest, thorough=False, also=damage)
         if left == [manifest_key(manifest.key)]:  # It was removed after the caller read it.

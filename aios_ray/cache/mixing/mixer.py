@@ -23,7 +23,7 @@ from aios_ray.cache.mixing.holdout import HELD_OUT_ROW, HeldOut
 from aios_ray.cache.mixing.selection import Choice, Draw, view
 from aios_ray.cache.mixing.shard_stats import SampleLocation, ShardStats, location_of, stats_of
 from aios_ray.errors import AiosError
-from aios_ray.tasks import RunTasks
+from aios_ray.tasks import TaskRunner
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class _Item(NamedTuple):
 class Mixer:
     request: DatasetRequest
     sentinel: str
-    run_tasks: RunTasks
+    runner: TaskRunner
 
     def __post_init__(self) -> None:
         self._choice = self.request.choice
@@ -153,7 +153,7 @@ class Mixer:
             for position in positions
         ]
         task = partial(_answer, self.request.storage.uri, self.sentinel, question, self._choice)
-        for number, answer in self.run_tasks(task, items, len(items) * SURVEY_SECONDS):
+        for number, answer in self.runner.run(task, items, len(items) * SURVEY_SECONDS, "tokenize"):
             yield positions[number], answer
 
 

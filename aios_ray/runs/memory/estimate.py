@@ -6,8 +6,6 @@ from typing import NamedTuple
 from aios_ray.job import Job
 from aios_ray.runs.base_model import ModelShape
 
-H100_BYTES = 80 << 30
-
 _CPU_LOGITS_PER_CHUNK = 1 << 25
 
 

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from aios_ray import console
 from aios_ray.errors import AiosError, UsageError
+from aios_ray.gpus import H100
 from aios_ray.job import Job
 from aios_ray.runs.base_model import ModelShape
 from aios_ray.runs.memory import tuning
-from aios_ray.runs.memory.estimate import H100_BYTES, MemoryEstimate, PassSize, Workload
+from aios_ray.runs.memory.estimate import MemoryEstimate, PassSize, Workload
 from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.run import Run
 from aios_ray.runs.worker_spec import Interruption
@@ -26,8 +27,8 @@ def on_gpus(
 ) -> Workload:
     """Return the job's workload on `train.workers` GPUs, which are H100s unless more is known."""
     train = job.train
-    compiled = tuning.compiles(job, shape, max_seq_length, steps, train.workers * tuning.H100_FLOPS)
-    gpu_bytes = int((train.gpu_memory_gb or 0) * 2**30) or gpu_bytes or H100_BYTES
+    compiled = tuning.compiles(job, shape, max_seq_length, steps, train.workers * H100.bf16_flops)
+    gpu_bytes = int((train.gpu_memory_gb or 0) * 2**30) or gpu_bytes or H100.memory_bytes
     return Workload(shape, job, max_seq_length, train.workers, gpu_bytes, compiled)
 
 

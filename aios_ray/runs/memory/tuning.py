@@ -14,8 +14,6 @@ from aios_ray.runs.base_model import ModelShape
 from aios_ray.runs.memory.estimate import PassSize, Workload
 from aios_ray.runs.run import COMPILE_FAILURE, MEMORY_LIMIT, DamagedRecord, Run
 
-H100_FLOPS = 989e12
-
 _USABLE_SHARE = 0.9
 """The rest is for the driver, NCCL, fragmentation and the estimate's error."""
 _MOST_TOKENS = 32_768

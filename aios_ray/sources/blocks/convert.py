@@ -1,6 +1,5 @@
 """From raw files to the lines of blocks, here or on a cluster."""
 
-import os
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -18,13 +17,9 @@ from aios_ray.sources.formats import block_lines, lines
 from aios_ray.sources.pieces import Part, Piece
 from aios_ray.sources.samples import Bad
 from aios_ray.storage import Changed, Directory, open_storage
-from aios_ray.tasks import RunTasks, run_directly
+from aios_ray.tasks import TaskRunner
 
 SHOWN_BAD = 3
-_CLUSTER_SECONDS = 1.5
-"""From this much work, a cluster that is already running shares it."""
-_MACHINE_SECONDS = 60
-"""The same for this machine's other cores, which hand their lines over through the same disk."""
 _RUN_BYTES = 1 << 20
 _BULK_BYTES = 64 << 10
 
@@ -41,7 +36,7 @@ class Tally:
 
 
 def convert(
-    pieces: Sequence[Piece], ascii_only: bool, location: str, run_tasks: RunTasks
+    pieces: Sequence[Piece], ascii_only: bool, location: str, runner: TaskRunner
 ) -> Iterator[bytes | tuple[Part, Tally]]:
     """The lines in order, in runs of bytes, and after each part's lines its tally.
 
@@ -49,11 +44,12 @@ def convert(
     """
     done = 0
     seconds = sum(_seconds(part) for piece in pieces for part in piece.parts)
-    worth_it = seconds > (_CLUSTER_SECONDS if os.environ.get("RAY_ADDRESS") else _MACHINE_SECONDS)
-    if worth_it and len(pieces) > 1 and run_tasks is not run_directly:
+    if len(pieces) > 1 and not runner.runs_in_process(len(pieces), seconds, "blocks"):
         finished: dict[int, tuple[str, list[Tally]]] = {}
         try:
-            for position, result in run_tasks(partial(_spool, location, ascii_only), pieces, seconds):
+            for position, result in runner.run(
+                partial(_spool, location, ascii_only), pieces, seconds, "blocks"
+            ):
                 finished[position] = result
                 while done in finished:
                     key, tallies = finished.pop(done)

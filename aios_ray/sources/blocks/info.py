@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from aios_ray.errors import AiosError
+from aios_ray.errors import refuse_newer
 from aios_ray.sources.names import block_key
 from aios_ray.sources.trees.base import Tree
 
@@ -59,8 +59,8 @@ def read_info(tree: Tree) -> Info | None:
     if fields.get("preprocessed_by", _MAKER if block_key(0) in tree.keys else None) != _MAKER:
         return None
     version = fields.get("format_version")
-    if "preprocessed_by" in fields and isinstance(version, int) and version > FORMAT:
-        raise AiosError(f"{tree.url(INFO)} has format {version}, from a newer aios-ray. Upgrade aios-ray.")
+    if "preprocessed_by" in fields and isinstance(version, int):
+        refuse_newer(tree.url(INFO), version, FORMAT)
     try:
         info = msgspec.convert(fields, Info)
     except msgspec.ValidationError:

@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from aios_ray import console
-from aios_ray.errors import AiosError
+from aios_ray.errors import AiosError, refuse_newer
 from aios_ray.sources.blocks.info import FORMAT, INFO, JOURNAL, WORK
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import Directory, Entry, Storage
@@ -167,10 +167,7 @@ def settle(root: Path) -> None:
 def _read_journal(root: Path) -> tuple[list[Rename], list[str]]:
     try:
         journal = json.loads((root / JOURNAL).read_bytes())
-        if journal["format"] > FORMAT:
-            raise AiosError(
-                f"{root / JOURNAL} has format {journal['format']}, from a newer aios-ray. Upgrade."
-            )
+        refuse_newer(str(root / JOURNAL), journal["format"], FORMAT)
         return [(checked(old), checked(new)) for old, new in journal["renames"]], list(
             journal["kept_folders"]
         )

@@ -16,7 +16,7 @@ from aios_ray.sources.blocks.writer import BlockOptions, Input, write_blocks
 from aios_ray.sources.trees.base import Tree
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import open_storage
-from aios_ray.tasks import RunTasks
+from aios_ray.tasks import TaskRunner
 
 
 @contextmanager
@@ -38,10 +38,10 @@ def failing_clearly() -> Iterator[None]:
 
 
 def make_in_place(
-    survey: DirectoryScan, layout: BlockOptions, run_tasks: RunTasks, check_turn: Callable[[], None]
+    survey: DirectoryScan, layout: BlockOptions, runner: TaskRunner, check_turn: Callable[[], None]
 ) -> Info:
     raw = Input(survey.tree.uri, list(survey.homes.values()), survey.files)
-    info = make_in_directory(raw, survey.tree, layout, run_tasks, check_turn, survey.moves)
+    info = make_in_directory(raw, survey.tree, layout, runner, check_turn, survey.moves)
     if moved := sum(key != home for key, home in survey.homes.items()):
         console.note(f"Moved {console.count(moved, 'file')} to {survey.tree.url('raw')}.")
     return info
@@ -51,12 +51,12 @@ def make_in_directory(
     raw: Input,
     target: LocalTree,
     layout: BlockOptions,
-    run_tasks: RunTasks,
+    runner: TaskRunner,
     check_turn: Callable[[], None],
     moves: dict[str, str],
 ) -> Info:
     with journal.changing(target.root) as change:
-        info = write_blocks(raw, layout, change.folder, target.uri, run_tasks)
+        info = write_blocks(raw, layout, change.folder, target.uri, runner)
         new = {names.block_key(number): identity for number, identity in enumerate(info.block_identities)}
         old = [key for key in _own_blocks(target) if key not in moves]
         # Blocks that stay the same are left alone, so that a job which is reading them goes on.
@@ -80,7 +80,7 @@ def make_in_directory(
 
 
 def make_in_bucket(
-    raw: Input, target: Tree, layout: BlockOptions, run_tasks: RunTasks, check_turn: Callable[[], None]
+    raw: Input, target: Tree, layout: BlockOptions, runner: TaskRunner, check_turn: Callable[[], None]
 ) -> Info:
     """An object store cannot rename, so blocks go up as they are made, while the journal marks them."""
     storage = open_storage(target.uri)
@@ -94,7 +94,7 @@ def make_in_bucket(
         path.unlink()
 
     with tempfile.TemporaryDirectory(prefix="aios-blocks-") as folder:
-        info = write_blocks(raw, layout, Path(folder), target.uri, run_tasks, upload)
+        info = write_blocks(raw, layout, Path(folder), target.uri, runner, upload)
     storage.delete(key for key in _own_blocks(target) if (names.block_number(key) or 0) >= info.total_blocks)
     storage.put(INFO, info.encode())
     storage.delete_folder(WORK)

@@ -14,7 +14,7 @@ from aios_ray.sources.files import File, new_digest
 from aios_ray.sources.names import storable
 from aios_ray.sources.pieces import cut
 from aios_ray.sources.reader import READER
-from aios_ray.tasks import RunTasks
+from aios_ray.tasks import TaskRunner
 
 
 class BlockOptions(NamedTuple):
@@ -83,7 +83,7 @@ def write_blocks(
     layout: BlockOptions,
     folder: Path,
     location: str,
-    run_tasks: RunTasks,
+    runner: TaskRunner,
     on_block: Callable[[int, Path], None] = lambda number, path: None,
 ) -> Info:
     """Write block N as the file `N` in `folder`. `location` is where the blocks will end up."""
@@ -97,7 +97,7 @@ def write_blocks(
     blocks = _Blocks(folder, layout.samples_per_block, on_block)
     try:
         with console.progress("Writing blocks", sum(piece.size for piece in pieces), "byte") as progress:
-            for item in convert(pieces, layout.ascii_only, location, run_tasks):
+            for item in convert(pieces, layout.ascii_only, location, runner):
                 if isinstance(item, bytes):
                     blocks.write(item)
                     continue

@@ -17,6 +17,7 @@ from aios_ray.submit.jobs import ClusterUnreachable
 Object = dict[str, Any]
 
 _CONNECT_AND_READ_SECONDS = (10, 60)
+_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class Resource(NamedTuple):
@@ -43,7 +44,7 @@ PERMISSIONS = [
 
 
 class Api:
-    """One namespace. The credentials are the kubeconfig's, or where there is none, the pod's own."""
+    """A client for one namespace, with the kubeconfig's credentials, or else the pod's own."""
 
     def __init__(self, context: str | None = None, namespace: str | None = None) -> None:
         self.context = context
@@ -70,13 +71,13 @@ class Api:
             self._checked(status, body, "delete", resource)
 
     def log(self, pod: str, container: str, since: str | None) -> str:
-        """Each line starts with its time. Empty if the pod has not started, or it or its node is gone."""
+        """Return a log with a time before each line. It is empty if the pod has not started or is gone."""
         query = {"container": container, "timestamps": "true", **({"sinceTime": since} if since else {})}
         status, body = self._call("GET", f"{self._path(PODS, pod)}/log", query)
         return self._checked(status, body, "get", POD_LOGS) if status in (200, 401, 403) else ""
 
     def kueue(self, plural: str) -> Resource | None:
-        """One of Kueue's resources in the version that this cluster prefers, if it has Kueue."""
+        """Return one of Kueue's resources in the version that this cluster prefers, if it has Kueue."""
         status, body = self._call("GET", "/apis/kueue.x-k8s.io")
         resource = Resource("kueue.x-k8s.io", plural)
         if status == 404:
@@ -85,17 +86,17 @@ class Api:
         return resource._replace(version=group["preferredVersion"]["version"])
 
     def require(self, permissions: list[tuple[str, Resource]]) -> None:
-        """Name all that are missing at once, and before anything is uploaded or started."""
-        missing = []
-        for verb, resource in permissions:
-            plural, _, part = resource.plural.partition("/")
-            asked = {"verb": verb, "group": resource.group, "resource": plural, "subresource": part}
-            review = {"spec": {"resourceAttributes": {**asked, "namespace": self.namespace}}}
-            answer = self._call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {}, review)
-            if not json.loads(self._checked(*answer, verb, resource))["status"]["allowed"]:
-                missing.append(f"{verb} {resource}")
+        """Raise an error that names every missing permission, before anything is uploaded or started."""
+        missing = [f"{verb} {resource}" for verb, resource in permissions if not self._may(verb, resource)]
         if missing:
             raise self._forbidden(", ".join(missing))
+
+    def _may(self, verb: str, resource: Resource) -> bool:
+        plural, _, part = resource.plural.partition("/")
+        asked = {"verb": verb, "group": resource.group, "resource": plural, "subresource": part}
+        review = {"spec": {"resourceAttributes": {**asked, "namespace": self.namespace}}}
+        status, body = self._call("POST", _ACCESS_REVIEWS, {}, review)
+        return status != 403 and json.loads(self._checked(status, body, verb, resource))["status"]["allowed"]
 
     def _path(self, resource: Resource, name: str = "") -> str:
         root = f"/apis/{resource.group}" if resource.group else "/api"
@@ -126,22 +127,24 @@ class Api:
         if status < 300:
             return body
         try:
-            reason = json.loads(body)["message"]
+            refusal = json.loads(body)
+            reason, lacking = refusal["message"], refusal.get("details", {}).get("kind")
         except (ValueError, LookupError, TypeError):
-            reason = body.strip()[:300]
+            reason, lacking = body.strip()[:300], None
         if status == 401:
             self._client, _ = _connect(self.context)  # For a long wait, during which the user logs in anew.
             raise ClusterUnreachable(
                 f"{self.host} does not accept your credentials. Log in to the cluster again."
             )
-        if status == 403 and f"cannot {verb} resource" in reason:
+        if status == 403 and not self._may(verb, resource):  # Admission control answers 403 too.
             raise self._forbidden(f"{verb} {resource}")
-        if status == 404 and resource.group == "ray.io" and "namespaces" not in reason:
+        if status == 404 and resource.group == "ray.io" and lacking != "namespaces":
             raise AiosError(
                 f"The cluster at {self.host} has no KubeRay. Install the KubeRay operator and then the "
                 "aios-ray chart, choose another cluster.context, or reach a plain Ray cluster with --address."
             )
-        cure = " Upgrade KubeRay to 1.7 or later, with its CRDs." if "unknown field" in reason else ""
+        is_malformed = status == 400 and verb == "create"  # Strict validation has met an unknown field.
+        cure = " Check that KubeRay and its CRDs are 1.7 or later." if is_malformed else ""
         kind = ClusterUnreachable if status == 429 or status >= 500 else AiosError
         raise kind(f"Kubernetes refuses to {verb} {resource} in {self.namespace}: {reason}.{cure}")
 
@@ -153,7 +156,7 @@ class Api:
 
 
 def _connect(context: str | None) -> tuple[client.ApiClient, str]:
-    """A client, and its default namespace."""
+    """Return a client, and its default namespace."""
     files = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
     has_file = any(expanded(file).is_file() for file in files.split(os.pathsep))
     if not has_file and (context or "KUBERNETES_SERVICE_HOST" not in os.environ):

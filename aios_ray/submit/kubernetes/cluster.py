@@ -8,8 +8,8 @@ from importlib.metadata import version
 from aios_ray import console
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import TrainSettings
-from aios_ray.submit.jobs import Site
 from aios_ray.submit.kubernetes.api import PODS, RAY_CLUSTERS, Api, Object
+from aios_ray.submit.site import Site
 
 VERSION_LABEL = "aios-ray/version"
 
@@ -48,7 +48,7 @@ class SharedCluster:
         return Site(env.get("AIOS_STORAGE"), mounts, env.get("AWS_ENDPOINT_URL"))
 
     def place(self, train: TrainSettings) -> Placement:
-        """Refuses a job that the cluster could not hold even at its largest."""
+        """Choose the workers' group, or refuse a job that the cluster could not hold at its largest."""
         groups = self.spec.get("workerGroupSpecs", [])
         on_gpus = train.device == "cuda" or (train.device == "auto" and any(map(gpus_of, groups)))
         sized = [(group, _workers_per_pod(group, on_gpus, train.cpus_per_worker)) for group in groups]
@@ -75,7 +75,7 @@ class SharedCluster:
 
 
 def container(pod: Object) -> Object:
-    """KubeRay takes the first container for Ray's."""
+    """Return Ray's container, for which KubeRay takes the first."""
     return pod["spec"]["containers"][0]
 
 
@@ -113,7 +113,7 @@ def find_cluster(api: Api, name: str | None) -> SharedCluster:
 
 
 def check_version(api: Api, cluster: SharedCluster, runs_there: bool) -> None:
-    """As far as tags and labels tell. The job checks again, against the image itself."""
+    """Refuse a cluster whose tags or labels show another aios-ray. The job checks the image itself."""
     ours = version("aios-ray")
     if (theirs := _version_of(cluster.head)) not in (None, ours):
         raise AiosError(

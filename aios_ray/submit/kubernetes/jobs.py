@@ -5,10 +5,11 @@ import shlex
 from collections import Counter
 from datetime import UTC, datetime
 
-from aios_ray.submit.jobs import Site, State, Status
+from aios_ray.submit.jobs import JobStatus, PendingReason, State
 from aios_ray.submit.kubernetes.api import PODS, RAY_JOBS, Api, Object
 from aios_ray.submit.kubernetes.cluster import clusters_in, container
 from aios_ray.submit.kubernetes.pending import cluster_of, pending_reasons
+from aios_ray.submit.site import Site
 
 _STATES: dict[str, State] = {
     "": "new",
@@ -19,13 +20,13 @@ _STATES: dict[str, State] = {
     "ValidationFailed": "failed",
 }
 _CURES = {
-    "PreRunningDeadlineExceeded": "Its cluster was not ready in time. Mend what kept the pods from starting "
+    "PreRunningDeadlineExceeded": "Its cluster was not ready in time. Fix what kept the pods from starting "
     "(`kubectl get events`), or raise cluster.start_timeout_minutes.",
     "SubmissionFailed": "The head was lost or cannot be reached. Submit the job again to resume.",
     "JobStatusCheckTimeoutExceeded": "The operator cannot reach port 8265. Check the NetworkPolicy.",
 }
 _LOST_TOUCH = ("SubmissionFailed", "JobStatusCheckTimeoutExceeded")
-_MAY_RUN_ON = "It may still be running on the cluster; `aios jobs cancel` stops it."
+_MAY_STILL_RUN = "It may still be running on the cluster; `aios jobs cancel` stops it."
 _FAILURE_BANNER = re.compile(r"\sERR cli\.py:\d+ -- \S*-----")
 """After it, `ray job logs` only repeats the end of the log."""
 
@@ -41,17 +42,17 @@ class KubeRayJobs:
     def create(self, manifest: Object) -> None:
         self.api.create(RAY_JOBS, manifest)
 
-    def all(self) -> list[Status]:
+    def all(self) -> list[JobStatus]:
         found = self.api.items(RAY_JOBS, labelSelector="app.kubernetes.io/name=aios-ray")
         return sorted(map(_status, found), key=lambda status: status.created)
 
-    def status(self, name: str) -> Status | None:
-        """Never of another program's RayJob, which may have the name of a run."""
+    def status(self, name: str) -> JobStatus | None:
+        """Return a job's status, but never that of another program's RayJob with the name of a run."""
         job = self.api.get(RAY_JOBS, name) if re.fullmatch(r"[a-z][-a-z0-9]*", name) else None
         ours = job and job["metadata"].get("labels", {}).get("app.kubernetes.io/name") == "aios-ray"
         return _status(job) if job and ours else None
 
-    def pending_reasons(self, name: str) -> list[str]:
+    def pending_reasons(self, name: str) -> list[PendingReason]:
         job = self.api.get(RAY_JOBS, name)
         return pending_reasons(self.api, job) if job else []
 
@@ -59,7 +60,7 @@ class KubeRayJobs:
         return _SubmitterLog(self.api, name)
 
     def cancel(self, name: str) -> None:
-        """Only deleting a RayJob stops its Ray job on a shared cluster."""
+        """Delete the RayJob, since nothing else stops its Ray job on a shared cluster."""
         self.api.delete(RAY_JOBS, name)
 
     def site(self, storage: str | None) -> Site:
@@ -70,7 +71,7 @@ class KubeRayJobs:
 
 
 def state_of(job: Object) -> State:
-    """A stopped job is Complete too, and one whose Ray job has FAILED may yet be retried."""
+    """Return a RayJob's state. A stopped one is Complete too, and one that has FAILED may be retried."""
     status = job.get("status", {})
     deployment, outcome = status.get("jobDeploymentStatus", ""), status.get("jobStatus")
     if deployment == "Complete":
@@ -79,15 +80,15 @@ def state_of(job: Object) -> State:
     return "stopping" if state != "failed" and "deletionTimestamp" in job["metadata"] else state
 
 
-def _status(job: Object) -> Status:
+def _status(job: Object) -> JobStatus:
     notes, status = job["metadata"].get("annotations", {}), job.get("status", {})
     spec, state = job["spec"], state_of(job)
     # When KubeRay loses touch with a job on a shared cluster, it calls it failed and leaves it running.
     lost_touch = status.get("reason") in _LOST_TOUCH or status.get("jobStatus") in ("PENDING", "RUNNING")
     is_over = status.get("jobStatus") in ("SUCCEEDED", "FAILED", "STOPPED")
-    may_run_on = state == "failed" and "clusterSelector" in spec and lost_touch and not is_over
-    advice = [_CURES.get(status.get("reason")), _MAY_RUN_ON if may_run_on else None]
-    return Status(
+    may_still_run = state == "failed" and "clusterSelector" in spec and lost_touch and not is_over
+    advice = [_CURES.get(status.get("reason")), _MAY_STILL_RUN if may_still_run else None]
+    return JobStatus(
         name=job["metadata"]["name"],
         state=state,
         created=job["metadata"]["creationTimestamp"],
@@ -96,13 +97,13 @@ def _status(job: Object) -> Status:
         command=notes.get("aios-ray/command"),
         storage=notes.get("aios-ray/storage"),
         message="\n".join(filter(None, [status.get("message"), *advice])).strip(),
-        may_run_on=may_run_on,
-        start_seconds=spec.get("preRunningDeadlineSeconds"),
+        may_still_run=may_still_run,
+        start_deadline_seconds=spec.get("preRunningDeadlineSeconds"),
     )
 
 
 class _SubmitterLog:
-    """The newest submitter pod repeats the driver's log, and outlives a dedicated cluster.
+    """The log of a job's newest submitter pod, which repeats the driver's and outlives its cluster.
 
     Each call asks only for what came since the last, so no connection has to last.
     """

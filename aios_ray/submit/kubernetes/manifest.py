@@ -1,12 +1,12 @@
-"""The RayJob for an order. Every pod in it is made from the shared cluster's own."""
+"""The RayJob for a payload. Every pod in it is made from the shared cluster's own."""
 
 import copy
 import math
 
 from aios_ray.job import ClusterSettings
-from aios_ray.submit.jobs import JobPayload
 from aios_ray.submit.kubernetes.api import Object
 from aios_ray.submit.kubernetes.cluster import Placement, SharedCluster, container, gpus_of
+from aios_ray.submit.payload import JobPayload
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
@@ -21,7 +21,7 @@ _LIKE_THE_HEAD = {
 def ray_job(
     payload: JobPayload, cluster: SharedCluster, settings: ClusterSettings, placement: Placement
 ) -> Object:
-    """An order to prepare always goes to the shared cluster."""
+    """Return the RayJob's manifest. A payload that prepares always goes to the shared cluster."""
     labels = {
         "app.kubernetes.io/name": "aios-ray",
         "app.kubernetes.io/component": "job",
@@ -61,7 +61,7 @@ def ray_job(
 
 
 def _submitter(head: Object) -> Object:
-    """KubeRay's default has no security context, no pull secret, and no label for the NetworkPolicy."""
+    """Return the submitter's pod. KubeRay's has no security context, pull secret or network label."""
     head = copy.deepcopy(head)
     head["metadata"].setdefault("labels", {})["aios-ray/role"] = "submitter"
     kept = {k: v for k, v in container(head).items() if k in ("image", "imagePullPolicy", "securityContext")}
@@ -78,7 +78,7 @@ def _submitter(head: Object) -> Object:
 
 
 def _dedicated(cluster: SharedCluster) -> Object:
-    """Without what the autoscaler has done to the original, and with no GPU before the job asks for one."""
+    """Copy the cluster's spec without the autoscaler's changes, and with no GPU until one is asked for."""
     spec = copy.deepcopy(cluster.spec)
     spec.pop("upgradeStrategy", None)  # KubeRay refuses it in a job's cluster.
     if "authOptions" in spec:
@@ -90,7 +90,7 @@ def _dedicated(cluster: SharedCluster) -> Object:
 
 
 def _fix_size(spec: Object, placement: Placement) -> None:
-    """Kueue admits no cluster that scales. One CPU pod stays beside the GPUs, for what the head hands out."""
+    """Turn off autoscaling, which Kueue does not admit. One CPU pod stays, for the driver's tasks."""
     spec["enableInTreeAutoscaling"] = False
     spec.pop("autoscalerOptions", None)
     spec["headGroupSpec"]["template"]["spec"]["automountServiceAccountToken"] = False

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from aios_ray.submit.jobs import NO_CLUSTER
+from aios_ray.submit.jobs import PendingReason
 from aios_ray.submit.kubernetes.api import EVENTS, PODS, RAY_CLUSTERS, Api, Object
 from aios_ray.submit.kubernetes.manifest import QUEUE_LABEL
 
@@ -19,8 +19,9 @@ _STUCK = {
 }
 
 
-def pending_reasons(api: Api, job: Object) -> list[str]:
-    return list(dict.fromkeys(_obstacles(api, job)))
+def pending_reasons(api: Api, job: Object) -> list[PendingReason]:
+    found = dict.fromkeys(_reasons(api, job))
+    return [reason if isinstance(reason, PendingReason) else PendingReason(reason) for reason in found]
 
 
 def cluster_of(job: Object) -> str | None:
@@ -28,7 +29,7 @@ def cluster_of(job: Object) -> str | None:
     return job.get("status", {}).get("rayClusterName") or chosen
 
 
-def _obstacles(api: Api, job: Object) -> Iterator[str]:
+def _reasons(api: Api, job: Object) -> Iterator[str | PendingReason]:
     name, cluster = job["metadata"]["name"], cluster_of(job)
     if not job.get("status", {}).get("jobDeploymentStatus") and _age(job) > _OPERATOR_SECONDS:
         yield f"KubeRay's operator has not taken the job. Check that it runs and watches {api.namespace}."
@@ -43,7 +44,8 @@ def _obstacles(api: Api, job: Object) -> Iterator[str]:
         if failure := _condition(found, "ReplicaFailure", "True"):
             yield f"KubeRay cannot create a pod of {cluster}: {failure.get('message')}"
     elif "clusterSelector" in job["spec"]:
-        yield f"The cluster {cluster} {NO_CLUSTER}"
+        text = f"The cluster {cluster} does not exist. Install it again, or cancel the job."
+        yield PendingReason(text, is_lasting=True)
     pending = [pod for pod in pods if pod.get("status", {}).get("phase") == "Pending"]
     for pod in pending:
         yield from _of_pod(pod)
@@ -76,7 +78,7 @@ def _in_queue(api: Api, job: Object) -> str:
 
 
 def _of_pod(pod: Object) -> Iterator[str]:
-    """Pods of one group with the same trouble give the same line."""
+    """Yield why a pod is pending. Pods of one group with the same trouble give the same line."""
     subject = f"A {pod['metadata'].get('labels', {}).get('aios-ray/role', 'Ray')} pod"
     if unplaced := _condition(pod, "PodScheduled", "False"):
         yield f"{subject} is unschedulable: {unplaced.get('message')}"
@@ -96,7 +98,7 @@ def _condition(item: Object, kind: str, status: str) -> Object | None:
 
 
 def _age(item: Object) -> float:
-    """Seconds since an event was last seen, or since anything else was created."""
+    """Return the seconds since an event was last seen, or since anything else was created."""
     seen = (item.get("series") or {}).get("lastObservedTime") or item.get("lastTimestamp")
     moment = datetime.fromisoformat(seen or item["metadata"]["creationTimestamp"])
     return (datetime.now(UTC) - moment).total_seconds()

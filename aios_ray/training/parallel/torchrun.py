@@ -21,39 +21,39 @@ _PATIENT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
-class Launched:
-    group: DistributedContext
+class TorchrunGroup:
+    context: DistributedContext
     restarted: bool
     """Whether torchrun has started this command before."""
     _patient: dist.ProcessGroup
 
-    def from_first(self, value: T) -> T:
-        """The first worker's value, however long that one takes."""
+    def broadcast(self, value: T) -> T:
+        """Return the value of rank 0, however long that worker takes to give it."""
         values = [value]
         dist.broadcast_object_list(values, src=0, group=self._patient, device=torch.device("cpu"))
         return values[0]
 
 
 @contextmanager
-def under_torchrun(kind: str, seconds: float) -> Iterator[Launched]:
+def under_torchrun(kind: str, seconds: float) -> Iterator[TorchrunGroup]:
     device = device_for(kind, int(os.environ["LOCAL_RANK"]))
     # One node restarts at once, and the others only when their collectives have timed out.
     shared, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=2 * seconds)))
-    with _asking(shared) if rank else _answering(shared) as life:
+    with _asking_for_restart_number(shared) if rank else _serving_restart_number(shared) as start:
         # torchrun's store outlives a restart, and still holds the addresses of the workers that are gone.
-        store = dist.PrefixStore(f"aios/life/{life}", shared)
+        store = dist.PrefixStore(f"aios/start/{start}", shared)
         on_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
         keep_on("127.0.0.1" if on_one_node else _reachable_address(store, rank, size), "GLOO")
-        group = join(device, seconds, store, rank, size)
-    restarted = life > 1 or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    yield Launched(group, restarted, dist.new_group(backend="gloo", timeout=_PATIENT))
+        context = join(device, seconds, store, rank, size)
+    restarted = start > 1 or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    yield TorchrunGroup(context, restarted, dist.new_group(backend="gloo", timeout=_PATIENT))
     dist.destroy_process_group()
 
 
 @contextmanager
-def _answering(shared: dist.Store) -> Iterator[int]:
-    """Number this life of the workers, and tell the others. torchrun's own count differs between nodes."""
-    life, ended = shared.add("aios/lives", 1), threading.Event()
+def _serving_restart_number(shared: dist.Store) -> Iterator[int]:
+    """Count this start of the workers, and tell the other ranks. torchrun's count differs between nodes."""
+    start, ended = shared.add("aios/starts", 1), threading.Event()
     # A connection of its own, since the shared one is busy while the group waits for its members.
     store = shared.clone()  # type: ignore[attr-defined]
 
@@ -62,26 +62,26 @@ def _answering(shared: dist.Store) -> Iterator[int]:
         while not ended.wait(0.02):
             asked = store.add("aios/asked", 0)
             for question in range(answered, asked):
-                store.set(f"aios/answer/{question + 1}", str(life))
+                store.set(f"aios/answer/{question + 1}", str(start))
             answered = asked
 
     thread = threading.Thread(target=answer, name="answers")
     thread.start()
     try:
-        yield life
+        yield start
     finally:
         ended.set()
         thread.join()
 
 
 @contextmanager
-def _asking(store: dist.Store) -> Iterator[int]:
-    """Each question has a new number, so no answer from an earlier life fits it."""
+def _asking_for_restart_number(store: dist.Store) -> Iterator[int]:
+    """Ask rank 0 which start this is. Each question has a new number, so no earlier answer fits it."""
     yield int(store.get(f"aios/answer/{store.add('aios/asked', 1)}"))
 
 
 def _reachable_address(store: dist.Store, rank: int, size: int) -> str:
-    """This node's address on the way to the first node, which learns its own from the others.
+    """Return this node's address on the way to the first node, which learns its own from the others.
 
     That is because a host's own name often resolves to a loopback address.
     """

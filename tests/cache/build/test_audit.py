@@ -45,7 +45,7 @@ def test_each_finding_has_a_count_and_an_example(lab, capsys, kind, record, temp
     }
     for status in ("built", "hit"):
         prepared = lab.prepare("chat.jsonl", **settings)
-        audit, (warning,) = prepared.dataset.statistics()["audit"], prepared.result()["warnings"]
+        audit, (warning,) = prepared.dataset.statistics()["audit"], prepared.as_json()["warnings"]
         assert (prepared.status, list(audit), audit[kind]["rows"]) == (status, [kind], 1)
         assert words in warning
         assert warning.endswith(f"Example: {path}, line {len(clean) + 1}.")
@@ -67,7 +67,7 @@ def test_duplicates_in_large_data_are_estimated(lab, monkeypatch):
     monkeypatch.setattr(request, "_COUNTED_BYTES", path.stat().st_size // 3)
     prepared = lab.prepare("twice.jsonl")
     assert 300 < prepared.dataset.statistics()["audit"]["duplicate"]["rows"] < 500
-    assert "about" in prepared.result()["warnings"][0]
+    assert "about" in prepared.as_json()["warnings"][0]
 
 
 def test_bad_samples_are_counted_and_placed_across_pieces(lab, monkeypatch):
@@ -100,7 +100,7 @@ def test_a_hit_speaks_of_this_jobs_files(lab):
     (lab.folder / "new").mkdir()
     path = path.rename(lab.folder / "new/b.jsonl")
     prepared = lab.prepare("new/*.jsonl")
-    bad, duplicate = prepared.result()["warnings"]
+    bad, duplicate = prepared.as_json()["warnings"]
     assert (prepared.status, "old/" in bad + duplicate) == ("hit", False)
     assert (f"{path}, line 202" in bad, f"{path}, line 201" in duplicate) == (True, True)
     with pytest.raises(AiosError, match=r"new/b\.jsonl, line 202"):

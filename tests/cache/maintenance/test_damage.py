@@ -79,10 +79,14 @@ def test_any_other_spoiled_file_is_made_again(lab):
     for spoiled in [*([key] for key in [*files, *lab.keys("tokenizers")]), [*files, *lab.keys("tokenizers")]]:
         for key in spoiled:
             lab.flip_bit(key)
-        assert [report["ok"] for report in verify_datasets(lab.storage, [], mend=False)] == [False], spoiled
+        assert [report["ok"] for report in verify_datasets(lab.storage, [], with_repair=False)] == [False], (
+            spoiled
+        )
         # A hit does not look at the bundle, which only builders read.
         assert lab.rows(HOLDING_OUT, repair=spoiled[0].endswith(".zip")) == rows
-        assert [report["ok"] for report in verify_datasets(lab.storage, [], mend=False)] == [True], spoiled
+        assert [report["ok"] for report in verify_datasets(lab.storage, [], with_repair=False)] == [True], (
+            spoiled
+        )
 
 
 def test_a_spoiled_list_of_held_out_rows_names_the_cure_that_works(lab):
@@ -91,7 +95,7 @@ def test_a_spoiled_list_of_held_out_rows_names_the_cure_that_works(lab):
     lab.flip_bit(f"datasets/{dataset.key}/held_out.bin")
     with pytest.raises(DamagedShard, match="Run `aios prepare`"):
         list(aios_ray.open_dataset(dataset.key, lab.location))
-    assert "Run `aios prepare`" in str(verify_datasets(lab.storage, [], mend=True))
+    assert "Run `aios prepare`" in str(verify_datasets(lab.storage, [], with_repair=True))
     assert lab.prepare(HOLDING_OUT).shards_built == 0
 
 
@@ -101,7 +105,7 @@ def test_verify_repairs_without_the_job(any_lab, source):
     prepared = any_lab.prepare(source)
     rows, key = list(prepared.dataset), any_lab.keys("shards")[0]
     any_lab.storage.delete([key, *any_lab.keys("tokenizers")])
-    (report,) = verify_datasets(any_lab.storage, [prepared.dataset.key[:5]], mend=True)
+    (report,) = verify_datasets(any_lab.storage, [prepared.dataset.key[:5]], with_repair=True)
     assert (report["ok"], report["repaired"]) == (True, [any_lab.storage.url(key)])
     drop_local_copies()
     assert list(prepared.dataset) == rows

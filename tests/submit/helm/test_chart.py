@@ -3,7 +3,7 @@ import json
 import pytest
 
 from aios_ray.job import load_job
-from aios_ray.submit.jobs import JobPayload
+from aios_ray.submit.payload import JobPayload
 from tests.submit.conftest import REMOTE_JOB
 from tests.support.kubernetes import rules
 from tests.support.kubernetes.control_plane import CHART, documents, render, run

@@ -1,7 +1,5 @@
-"""What must not be lost when the driver itself meets trouble."""
+"""Which failures restart the workers, and on how many."""
 
-import itertools
-import shutil
 from unittest import mock
 
 import pytest
@@ -9,104 +7,37 @@ import pytest
 from aios_ray import open_dataset
 from aios_ray.cache.format.manifest import require_manifest
 from aios_ray.cache.format.shard import DamagedShard
-from aios_ray.cache.maintenance.garbage import collect
-from aios_ray.errors import AiosError, UsageError
-from aios_ray.executors.executor import Executor
+from aios_ray.errors import AiosError
+from aios_ray.gpus import H100
 from aios_ray.job import load_job
-from aios_ray.launchers.local import Machine
-from aios_ray.pipeline import train as main_job
+from aios_ray.launchers.local import LocalLauncher
 from aios_ray.pipeline.train import train
 from aios_ray.runs.history import ComputePath, read_history
-from aios_ray.runs.maintenance import all_runs, overview, pinned_datasets
+from aios_ray.runs.maintenance import pinned_datasets
 from aios_ray.runs.memory import tuning
-from aios_ray.runs.memory.estimate import H100_BYTES, PassSize
+from aios_ray.runs.memory.estimate import PassSize
 from aios_ray.runs.memory.fit import OutOfMemory
 from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.run import PROGRESS, RESULT, Result, now
 from aios_ray.runs.worker_spec import Interruption, StorageUnreachable
-from aios_ray.storage import Directory, StorageError, open_storage
-from tests.support import chat, write_jsonl
-from tests.support.models import conversations, tiny_model
-
-
-def test_a_failed_start_removes_no_earlier_run(drive, job_file):
-    with pytest.raises(Interruption):
-        drive(until=3)
-    job = load_job(job_file)
-    (run,) = all_runs(open_storage(job.storage))
-    run.storage.delete([run.key("metrics.jsonl")])
-    with pytest.raises(AiosError, match="no workers"):
-        train(job, Executor("direct"), launch=mock.Mock(side_effect=AiosError("no workers")))
-    assert all_runs(run.storage) == [run]
-
-
-@pytest.mark.parametrize("restart", [True, False])
-def test_a_restart_that_is_cut_short_is_completed(drive, restart):
-    run, moves, move = drive().run, itertools.count(), Directory.move
-    files = sorted(entry.key.removeprefix(run.key()) for entry in run.storage.entries(run.key()))
-
-    def failing(*arguments):
-        if next(moves) >= 2:
-            raise StorageError("The store is away.")
-        move(*arguments)
-
-    with mock.patch.object(Directory, "move", failing), pytest.raises(StorageError):
-        drive(restart=True)
-    assert drive(restart=restart).seconds is not None
-    _, aside = all_runs(run.storage)
-    assert sorted(entry.key.removeprefix(aside.key()) for entry in run.storage.entries(aside.key())) == files
-    assert overview(aside)["status"] == "finished"
-
-
-def test_a_model_that_was_moved_away_is_not_returned(drive):
-    shutil.rmtree(drive().run.url("model"))
-    with pytest.raises(AiosError, match="aios runs export job"):
-        drive()
-
-
-@pytest.mark.parametrize("just_before", ["_lay_out", "_begin", "pin"])
-def test_a_gc_that_comes_before_the_pin_costs_only_time(drive, job_file, just_before):
-    storage, then, removed = open_storage(load_job(job_file).storage), getattr(main_job, just_before), []
-
-    def after_a_gc(*arguments):
-        removed.extend(collect(storage, lambda: pinned_datasets(storage), max_bytes=0).datasets)
-        return then(*arguments)
-
-    with mock.patch.object(main_job, just_before, after_a_gc), pytest.raises(Interruption):
-        drive(f"tokenizer.name_or_path={load_job(job_file).model.name_or_path}", until=3)
-    assert not collect(storage, lambda: pinned_datasets(storage), max_bytes=0).datasets
-    (key,) = removed
-    dataset = open_dataset(key, storage.uri)
-    assert len(list(dataset)) == 20
-    assert (dataset.tokenizer_folder() / "tokenizer.json").exists()
-
-
-def test_held_out_rows_must_fit_the_model_too(drive, tmp_path):
-    short = write_jsonl(tmp_path / "short.jsonl", conversations(400))
-    long = write_jsonl(tmp_path / "long.jsonl", [chat(f"{n}", "red " * 100) for n in range(2)])
-    model = tiny_model(tmp_path / "gpt2", "gpt2", n_positions=64)
-    sources = f"data.sources=[{short}, {{path: {long}, eval_rows: 1}}]"
-    # Without the training row of the long source, only its held-out row is too long.
-    with (
-        mock.patch("aios_ray.batching.windows.Windows.measure", return_value=(50, 40)),
-        pytest.raises(UsageError, match="max_seq_length=64"),
-    ):
-        drive(f"model.name_or_path={model}", sources)
+from aios_ray.storage import Directory, StorageError
+from tests.support import write_jsonl
+from tests.support.models import conversations
 
 
 @pytest.fixture
 def with_attempts(job_file):
-    """Runs the driver's retry loop, with each of `attempts` in the place of one life of the workers."""
+    """Runs the driver's retry loop, with each of `attempts` in the place of one start of the workers."""
 
     def run(*attempts, overrides=()):
         coming = iter(attempts)
         with mock.patch.multiple(
-            Machine,
+            LocalLauncher,
             _start=mock.Mock(),
-            gpus=lambda _: (run.gpus, H100_BYTES if run.gpus else 0),
-            run_attempt=lambda _, given, **__: next(coming)(given.run),
+            _gpus=lambda _: (run.gpus, H100.memory_bytes if run.gpus else 0),
+            run=lambda _, spec, workers: next(coming)(spec.run),
         ):
-            return train(load_job(job_file, overrides), Executor("direct"))
+            return train(load_job(job_file, overrides))
 
     run.gpus = 0
     return run

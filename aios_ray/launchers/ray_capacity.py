@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import ray
-from ray._private.state import available_resources_per_node, state
 from ray.util.placement_group import PlacementGroup
 
 from aios_ray import console
 from aios_ray.errors import AiosError
 from aios_ray.executors import autoscaler
+from aios_ray.executors.ray_internals import draining_nodes, free_resources_by_node
+from aios_ray.gpus import H100, find_gpu
 from aios_ray.job import TrainSettings
 
-_GPU_GIB = {"H100": 80, "H200": 141, "B200": 180, "A100": 80, "L40S": 48, "A10G": 24, "L4": 24, "T4": 16}
 _VERDICT_SECONDS = 120.0
 _SETTLE_SECONDS = 10.0
 _NOTE_SECONDS = 60.0
@@ -24,7 +24,7 @@ _NOTE_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class Demand:
-    """Of one worker."""
+    """The resources that one worker asks Ray for."""
 
     gpu: bool
     cpus: float
@@ -42,14 +42,14 @@ class Demand:
 
 
 def may_use_gpus(train: TrainSettings) -> bool:
-    """Without claiming any."""
+    """Tell whether the workers may get GPUs, without claiming any."""
     return train.device == "cuda" or (train.device == "auto" and (_has_gpus() or autoscaler.can_grow()))
 
 
-def gpu_bytes() -> int | None:
-    """The memory of the cluster's largest kind of GPU, if some are up and their kind is known."""
+def gpu_bytes() -> int:
+    """Return the memory of the cluster's largest kind of GPU. One that is not up or not known is an H100."""
     kinds = re.findall(r"accelerator_type:(\w+)", " ".join(ray.cluster_resources()))
-    return max(_GPU_GIB[kind] for kind in kinds) << 30 if kinds and _GPU_GIB.keys() >= set(kinds) else None
+    return max(((find_gpu(kind) or H100).memory_bytes for kind in kinds), default=H100.memory_bytes)
 
 
 def demand_of(train: TrainSettings) -> Demand:
@@ -59,13 +59,8 @@ def demand_of(train: TrainSettings) -> Demand:
     return Demand(False, train.cpus_per_worker or 1)
 
 
-def draining_nodes() -> set[str]:
-    """Those that have been told that they will be taken away."""
-    return set(state.get_draining_nodes())
-
-
 def wait_for_workers(demand: Demand, train: TrainSettings, fewest: int, restarting: bool) -> int:
-    """How many workers can start now: all, or after a wait at least `fewest`. Never waits in vain."""
+    """Return how many workers can start: all, or after a wait at least `fewest`. Never waits in vain."""
     wanted, grows = train.workers, autoscaler.can_grow()
     replaced = restarting and autoscaler.is_managed()
     patience = 60 * train.wait_for_workers_minutes
@@ -109,8 +104,8 @@ def _too_many(demand: Demand, wanted: int, room: int, grows: bool) -> AiosError:
 
 
 def _room(demand: Demand) -> tuple[int, int]:
-    """How many workers the live nodes could hold, and how many they could start now."""
-    leaving, free = draining_nodes(), available_resources_per_node()
+    """Return how many workers the live nodes could hold, and how many they could start now."""
+    leaving, free = draining_nodes(), free_resources_by_node()
     nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving]
     return (
         sum(demand.fits(node["Resources"]) for node in nodes),

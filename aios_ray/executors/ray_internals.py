@@ -1,0 +1,121 @@
+"""All that this package uses of Ray beyond its public API, each with the reason why.
+
+Ray's version is pinned. When it is raised, `tests/executors/test_ray_internals.py` shows what has moved.
+Imports stand inside the functions, because some of them take seconds.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from aios_ray.executors.environment import environment
+
+_STATUS_SECONDS = 30
+
+
+@contextmanager
+def lean_node_on_loopback() -> Iterator[dict[str, Any]]:
+    """Have `ray.init`, with the options that this gives, start a head that runs tasks and nothing else.
+
+    `ray.init` has no setting that leaves out the autoscaler, the log relay, or the API server, which asks
+    cloud metadata addresses where it is. And it listens on every interface unless a constant says otherwise.
+    """
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    left_out = dict.fromkeys(("start_monitor", "start_log_monitor", "start_api_server"), _do_nothing)
+    with (
+        _replaced(Node, **left_out),
+        _replaced(ray_constants, ENABLE_RAY_CLUSTER=False),
+        environment({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),  # The same, for Ray's own processes.
+    ):
+        yield {"_system_config": {"enable_metrics_collection": False}}
+
+
+@contextmanager
+def without_sigterm_handler() -> Iterator[None]:
+    """Keep `ray.init` from installing its handler, which exits in the middle of the start."""
+    from ray._private import utils
+
+    with _replaced(utils, set_sigterm_handler=_do_nothing):
+        yield
+
+
+@contextmanager
+def token_from_environment() -> Iterator[None]:
+    """Have Ray read its token anew, and forget it afterwards. It keeps the first one for a process's life."""
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        yield
+    finally:
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+def draining_nodes() -> set[str]:
+    """Return the ids of the nodes that are about to be taken away. `ray.nodes()` shows them as alive."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    """Return what each node has free. `ray.available_resources()` gives only the sum."""
+    from ray._private.state import available_resources_per_node
+
+    return dict(available_resources_per_node())
+
+
+def has_autoscaler_v2() -> bool:
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+
+    return is_autoscaler_v2()
+
+
+def autoscaler_status() -> Any:
+    """Return the `GetClusterStatusReply` message, which alone says what the autoscaler cannot provide."""
+    import ray
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+
+    client = GcsClient(ray.get_runtime_context().gcs_address)
+    return GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=_STATUS_SECONDS))
+
+
+def trainer_class() -> Any:
+    """Return Ray Train's trainer without two things that its public `TorchTrainer` brings along.
+
+    One is torch in the driver. The other is Ray Data's actors, which add seconds to every start.
+    """
+    from ray.train.v2._internal.callbacks import DatasetsCallback
+    from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class NoDatasets(WorkerGroupCallback):
+        def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+            return {"dataset_shard_provider": [None] * len(workers)}
+
+    class Trainer(DataParallelTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            usual = super()._create_default_callbacks()
+            return [NoDatasets() if isinstance(each, DatasetsCallback) else each for each in usual]
+
+    return Trainer
+
+
+@contextmanager
+def _replaced(owner: object, **attributes: object) -> Iterator[None]:
+    """Replace attributes of `owner` for a while. One that it lacks is an error."""
+    originals = {name: getattr(owner, name) for name in attributes}
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name, value in originals.items():
+            setattr(owner, name, value)
+
+
+def _do_nothing(*_arguments: object, **_options: object) -> None:
+    pass

@@ -1,0 +1,55 @@
+"""What a launcher does. To add one, subclass `Launcher` and have `choose.py` return it."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, NamedTuple, Self
+
+from aios_ray.job import Job
+from aios_ray.runs.worker_spec import WorkerSpec
+
+
+class Workers(NamedTuple):
+    """The workers that one attempt will have."""
+
+    size: int
+    device: Literal["GPU", "CPU"]
+
+
+class Launcher(ABC):
+    """Starts training workers. As a context manager, it ends whatever it has started.
+
+    The driver calls `warm_up` before it prepares the data, and `gpu_bytes` once the data is ready. Then it
+    calls `reserve` and `run` for each attempt.
+    """
+
+    restarts_driver = False
+    """Whether a failure restarts the whole command, so that the driver must not restart the workers."""
+    driver_was_restarted = False
+    """Whether this process is such a restart, which must resume even under `--restart`."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        """The job as this launcher runs it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:  # noqa: B027
+        pass
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Begin what is slow and claims no GPU, and return at once."""
+
+    @abstractmethod
+    def gpu_bytes(self) -> int | None:
+        """Return the memory of the GPU that a worker would get, or None for CPUs. Claims no GPU."""
+
+    @abstractmethod
+    def reserve(self, at_least: int, resuming: bool) -> Workers:
+        """Wait for `train.workers` workers, or settle for `at_least`. Raise if even those cannot be had."""
+
+    @abstractmethod
+    def run(self, spec: WorkerSpec, workers: Workers) -> None:
+        """Have the workers form a process group and call `training.worker.work`. Return when all have.
+
+        Raise `Interruption` for a failure that a restart may cure, and another `AiosError` for the rest.
+        """

@@ -1,0 +1,68 @@
+"""A training worker inside Ray Train."""
+
+import os
+import time
+from dataclasses import dataclass
+
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+from ray.train.collective import broadcast_from_rank_zero
+
+from aios_ray.executors.ray_internals import draining_nodes
+from aios_ray.launchers.local_worker import import_training
+from aios_ray.launchers.ray_capacity import Demand
+from aios_ray.runs.worker_spec import WorkerSpec
+
+_DRAIN_POLL_SECONDS = 2.0
+_THREADS_BESIDE_A_GPU = 4
+
+
+class _OwnProcessGroup(Backend):
+    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs.
+
+
+@dataclass
+class OwnProcessGroupConfig(BackendConfig):
+    """The backend of workers that form their own process group, so that the driver imports no torch."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _OwnProcessGroup
+
+
+def run_worker(spec: WorkerSpec, demand: Demand) -> None:
+    """Join the process group of Ray Train's workers, and train."""
+    spec.check_storage()  # First, since importing torch takes seconds.
+    import_training()
+
+    from aios_ray.training.failures import explained
+    from aios_ray.training.parallel.context import device_for, join, rendezvous, use_threads
+    from aios_ray.training.worker import work
+
+    placed, seconds = ray.train.get_context(), 60 * spec.job.train.hang_timeout_minutes
+    rank, size = placed.get_world_rank(), placed.get_world_size()
+    with explained(spec.job):
+        use_threads(max(int(demand.cpus), _THREADS_BESIDE_A_GPU if demand.gpu else 1))
+        device = device_for("cuda", _gpu_index()) if demand.gpu else device_for("cpu", 0)
+        store = rendezvous(rank, size, ray.util.get_node_ip_address(), broadcast_from_rank_zero, seconds)
+        context = join(device, seconds, store, rank, size)
+    work(spec, context, _NodeIsDraining())
+
+
+def _gpu_index() -> int:
+    return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
+
+
+class _NodeIsDraining:
+    """Tells whether this node is about to be preempted. Ray Train's own way to ask is a barrier."""
+
+    def __init__(self) -> None:
+        self._node = ray.get_runtime_context().get_node_id()
+        self._next_poll = 0.0
+
+    def __call__(self) -> bool:
+        if time.monotonic() < self._next_poll:
+            return False
+        self._next_poll = time.monotonic() + _DRAIN_POLL_SECONDS
+        return self._node in draining_nodes()

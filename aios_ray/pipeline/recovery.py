@@ -1,0 +1,125 @@
+"""What a run needs after an earlier command, a crash or damage. A first run that goes well needs little."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from aios_ray import console
+from aios_ray.cache.format.manifest import require_manifest
+from aios_ray.cache.format.shard import DamagedShard
+from aios_ray.cache.lookup import get_or_build, verify_and_repair
+from aios_ray.cache.read.dataset import Dataset
+from aios_ray.errors import AiosError
+from aios_ray.job import Job
+from aios_ray.pipeline.prepare import identify_dataset, prepare
+from aios_ray.pipeline.trained import Trained
+from aios_ray.runs import maintenance
+from aios_ray.runs.checkpoints import check_markers, kept_steps
+from aios_ray.runs.reporting.report import report
+from aios_ray.runs.run import (
+    COMPILE_FAILURE,
+    MEMORY_LIMIT,
+    METRICS,
+    MODEL,
+    MOVING,
+    REPORT,
+    RESULT,
+    RUN_SPEC,
+    Result,
+    Run,
+)
+from aios_ray.runs.run_spec import RunSpec, check_dataset, read_run_spec, resolve_model
+from aios_ray.runs.worker_spec import Interruption
+from aios_ray.storage import open_storage
+from aios_ray.storage.lease import Lease
+from aios_ray.tasks import TaskRunner
+
+
+def finished_run(job: Job, run: Run, runner: TaskRunner) -> Trained | None:
+    """Return the run's result if it is finished, after checking that `job` is still the same job."""
+    if run.storage.head(run.key(MOVING)):
+        return None
+    if not ((result := run.read(RESULT, Result)) and (pinned := read_run_spec(run))):
+        return None
+    resolve_model(job, run, pinned)
+    check_dataset(run, pinned, job, identify_dataset(job, runner)[0])
+    if not run.storage.head(run.key(f"{MODEL}/config.json")):
+        raise AiosError(
+            f"The run {run.name} is finished, but its model is no longer at {run.url(MODEL)}. Put it back, "
+            f"make it again with `aios runs export {run.name} --output {run.url(MODEL)}`, or add --restart."
+        )
+    if _report_is_stale(run):
+        _write_report(run, prepare(job, runner).dataset)
+    return Trained(run, pinned.dataset_key, result.steps, None)
+
+
+def spec_to_resume(run: Run, restart: bool) -> RunSpec | None:
+    """Return the spec of the run to resume, or None to begin anew. The caller holds the run's lease.
+
+    A run that cannot resume is refused, never cleared to make room.
+    """
+    maintenance.finish_move(run)
+    if restart:
+        return None
+    pinned = read_run_spec(run)
+    if pinned is None and maintenance.holds_training(run):
+        raise AiosError(
+            f"{run.url(RUN_SPEC)} is missing, so the run's checkpoints cannot be matched with this job. "
+            "Nothing was removed. Put back a copy. To train anew, add --restart, which sets the old run "
+            "aside."
+        )
+    if not run.is_finished():
+        check_markers(run)
+    return pinned
+
+
+def repair_dataset(job: Job, key: str, runner: TaskRunner, damage: DamagedShard) -> None:
+    """Repair the dataset `key`, although the job's sources may have changed since it was made."""
+    console.warn(f"{damage} Rebuilding it now.")
+    request = None
+    with suppress(AiosError):
+        _, request = identify_dataset(job, runner)
+    if request and request.key == key:
+        get_or_build(request, job.data.max_bad_fraction, runner, thorough=True)
+    else:
+        storage = open_storage(job.storage)
+        verify_and_repair(storage, require_manifest(storage, key), None, runner, thorough=True)
+
+
+@contextmanager
+def reporting_afterwards(run: Run, lease: Lease, dataset: Dataset, is_new: bool) -> Iterator[None]:
+    """Write the report however training ends. A new run that fails before its first step is forgotten.
+
+    Its job is about to be corrected, and should then need no `--restart`.
+    """
+    try:
+        yield
+    except AiosError as error:
+        if is_new and not _has_stored_a_fallback(run, error):
+            with suppress(AiosError):
+                has_trained = run.storage.head(run.key(METRICS)) or kept_steps(run)
+                if not has_trained and lease.ticket.holds(run.storage):
+                    maintenance.clear(run)
+        raise
+    finally:
+        if not lease.lost.is_set():
+            _write_report(run, dataset)
+
+
+def _has_stored_a_fallback(run: Run, error: AiosError) -> bool:
+    """Tell whether a worker has stored a leaner path for the next attempt, which torchrun's restart needs."""
+    records = (MEMORY_LIMIT, COMPILE_FAILURE)
+    return isinstance(error, Interruption) and any(run.storage.head(run.key(file)) for file in records)
+
+
+def _report_is_stale(run: Run) -> bool:
+    """Tell whether the report is older than the result: a driver may be killed as its workers finish."""
+    page, result = (run.storage.head(run.key(file)) for file in (REPORT, RESULT))
+    return not (page and result and page.modified >= result.modified)
+
+
+def _write_report(run: Run, dataset: Dataset) -> None:
+    try:
+        if pinned := read_run_spec(run):
+            run.storage.put(run.key(REPORT), report(run, pinned, dataset).encode(errors="replace"))
+    except AiosError as error:
+        console.warn(f"the report was not written. {error}")

@@ -1,0 +1,82 @@
+"""What the driver checks and stores before any worker starts: the run's spec, and its step index."""
+
+from msgspec.structs import replace
+
+from aios_ray import console
+from aios_ray.batching.plan import StepIndex, build_step_index
+from aios_ray.batching.windows import Windows
+from aios_ray.cache.format.shard import DamagedShard
+from aios_ray.cache.lookup import verify_and_repair
+from aios_ray.cache.read.dataset import Dataset
+from aios_ray.errors import UsageError
+from aios_ray.job import Job
+from aios_ray.launchers.restarts import ReadyRun
+from aios_ray.pipeline.prepare import Prepared, prepare
+from aios_ray.pipeline.recovery import repair_dataset
+from aios_ray.runs import base_model, maintenance
+from aios_ray.runs.base_model import ModelOrigin
+from aios_ray.runs.compatibility import check_length, check_tokenizer
+from aios_ray.runs.run import RUN_SPEC, STEP_INDEX, Run
+from aios_ray.runs.run_spec import RunSpec, as_pinned, pin_run
+from aios_ray.storage import open_storage
+from aios_ray.storage.lease import Ticket
+from aios_ray.tasks import TaskRunner
+
+
+def open_run(job: Job, restart: bool) -> Run:
+    """Return the run that the job names, whether or not it exists."""
+    if job.model is None:
+        raise UsageError("There is no model to train. Set model.name_or_path.")
+    run = Run(open_storage(job.storage), job.name)
+    if restart and job.model.name_or_path.startswith(run.url() + "/"):
+        raise UsageError("--restart would move the very model that this job starts from. Use another `name`.")
+    return run
+
+
+def set_up_run(
+    job: Job,
+    run: Run,
+    pinned: RunSpec | None,
+    model: ModelOrigin,
+    prepared: Prepared,
+    ticket: Ticket,
+    runner: TaskRunner,
+) -> ReadyRun:
+    """Store the spec and the step index of a new run, or read the step index of one that resumes."""
+    dataset, shape = prepared.dataset, base_model.shape_of(model)
+    job = as_pinned(job, pinned) if pinned else job
+    index = run.read(STEP_INDEX, StepIndex) if pinned else None
+    if index is None:
+        try:
+            index = _index_steps(job, dataset, runner)
+        except DamagedShard as damage:
+            repair_dataset(job, dataset.key, runner, damage)
+            index = _index_steps(job, dataset, runner)
+        check_length(model, shape, index.longest_row)
+        if not pinned:
+            _pin_new_run(job, run, model, prepared, runner)
+        run.write(STEP_INDEX, index)
+    return ReadyRun(job, run, ticket, index.steps, shape, dataset.max_seq_length)
+
+
+def _index_steps(job: Job, dataset: Dataset, runner: TaskRunner) -> StepIndex:
+    """Return the step index, with a `longest_row` that counts the held-out rows too."""
+    index = build_step_index(Windows(dataset, job.train.seed, job.train.packing), job.train, runner)
+    held_out = Dataset(dataset.storage, dataset.manifest, "eval")
+    longest = [int(held_out.lengths(segment).max()) for segment in held_out.segments]
+    return replace(index, longest_row=max([index.longest_row, *longest]))
+
+
+def _pin_new_run(job: Job, run: Run, model: ModelOrigin, prepared: Prepared, runner: TaskRunner) -> None:
+    """Write `run.json`. An old run of that name is set aside only now, when the new one has passed."""
+    dataset = prepared.dataset
+    if job.data.key or job.tokenizer.name_or_path:
+        check_tokenizer(model, dataset.tokenizer_folder())
+    if run.storage.head(run.key(RUN_SPEC)) or maintenance.holds_training(run):
+        console.note(f"The old run is now {maintenance.set_aside(run).name}.")
+    maintenance.clear(run)
+    pin_run(run, job, model, dataset.key)
+    # A gc that looked before the spec was written may still be removing shards.
+    manifest, _ = verify_and_repair(run.storage, dataset.manifest, prepared.request, runner)
+    if manifest is None:
+        prepare(job, runner)

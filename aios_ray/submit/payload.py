@@ -1,0 +1,54 @@
+"""What a submitted job tells the cluster, and how that travels in its entrypoint."""
+
+import base64
+from typing import Literal, Self
+
+import msgspec
+
+from aios_ray.errors import UsageError, refuse_newer
+
+FORMAT = 1
+PROGRAM = "exec aios run-submitted"
+"""Without `exec`, stopping a job that is just starting may end only Ray's shell, and the job runs on."""
+MAX_ENTRYPOINT_BYTES = 100_000
+"""Linux takes at most 128 KiB in one argument, and KubeRay's whole script is one."""
+
+Command = Literal["prepare", "train"]
+
+
+class JobPayload(msgspec.Struct, frozen=True):
+    """All that the cluster is told. The chart's job.yaml writes one too."""
+
+    version: str
+    """Of the aios-ray that the job was written for."""
+    name: str
+    run: str
+    command: Command
+    job: str
+    """The text of a job file."""
+    storage: str | None = None
+    """None for the head's own default."""
+    restart: bool = False
+    uploads: dict[str, int] = {}
+    """The folders of the storage that the job reads, and how many files each must hold."""
+    format: int = FORMAT
+
+    def entrypoint(self) -> str:
+        """Return the job's command. Its argument is base64, since Kubernetes and two shells expand it."""
+        text = f"{PROGRAM} {base64.b64encode(msgspec.json.encode(self)).decode()}"
+        if len(text) > MAX_ENTRYPOINT_BYTES:
+            raise UsageError(
+                f"The job's settings take {len(self.job):,} characters, too many to send; the limit is about "
+                "70,000. Name many files with one directory or glob."
+            )
+        return text
+
+    @classmethod
+    def decoded(cls, argument: str) -> Self:
+        try:
+            fields = msgspec.json.decode(base64.b64decode(argument, validate=True), type=dict)
+            what = f"The job that aios-ray {fields.get('version')} has sent to this cluster"
+            refuse_newer(what, fields.get("format", FORMAT), FORMAT)
+            return msgspec.convert(fields, cls)
+        except (ValueError, TypeError, msgspec.MsgspecError) as error:
+            raise UsageError(f"This is not what `aios submit` sends ({error}). Use that.") from None

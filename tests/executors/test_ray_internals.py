@@ -1,0 +1,65 @@
+"""What we use of Ray's internals stands in one module, and is still where that module looks for it."""
+
+import ast
+import inspect
+import re
+
+from aios_ray.executors import ray_internals
+from tests.support import ROOT
+
+PRIVATE = re.compile(r"ray\.(_|core\.|(.*\.)?(v2|_\w+)(\.|$))|unittest")
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_one_module_imports_ray_s_internals_and_none_imports_mock():
+    found = {
+        (path.name, name.partition(".")[0])
+        for path in (ROOT / "aios_ray").rglob("*.py")
+        for name in imported(path)
+        if PRIVATE.match(name)
+    }
+    assert found == {("ray_internals.py", "ray")}
+
+
+def test_ray_still_calls_what_is_replaced():
+    from ray._private import node, ray_constants, services, utils, worker
+
+    starts = inspect.getsource(node.Node.start_head_processes) + inspect.getsource(
+        node.Node.start_ray_processes
+    )
+    originals = dict(vars(node.Node)), utils.set_sigterm_handler, ray_constants.ENABLE_RAY_CLUSTER
+    with ray_internals.lean_node_on_loopback(), ray_internals.without_sigterm_handler():
+        replaced = [name for name, value in vars(node.Node).items() if value is not originals[0][name]]
+        assert len(replaced) == 3
+        assert all(f"self.{name}(" in starts for name in replaced)
+        assert services.get_node_ip_address() == "127.0.0.1"
+    assert "utils.set_sigterm_handler(" in inspect.getsource(worker.init)
+    assert (dict(vars(node.Node)), utils.set_sigterm_handler, ray_constants.ENABLE_RAY_CLUSTER) == originals
+
+
+def test_the_autoscaler_s_reply_has_the_fields_that_are_read():
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    reply = GetClusterStatusReply()
+    cluster, verdict = reply.cluster_resource_state, reply.autoscaling_state
+    gang = cluster.pending_gang_resource_requests.add()
+    assert (gang.details, dict(gang.requests.add().resources_bundle)) == ("", {})
+    assert cluster.node_states.add().ray_node_type_name == ""
+    assert cluster.cluster_resource_state_version == verdict.last_seen_cluster_resource_state_version
+    assert not verdict.infeasible_gang_resource_requests
+
+
+def test_the_trainer_leaves_out_only_ray_data():
+    trainer = ray_internals.trainer_class()(lambda: None)
+    ours = [type(callback).__name__ for callback in trainer._create_default_callbacks()]
+    usual = [type(c).__name__ for c in type(trainer).__base__._create_default_callbacks(trainer)]
+    assert [pair for pair in zip(usual, ours, strict=True) if len(set(pair)) > 1] == [
+        ("DatasetsCallback", "NoDatasets")
+    ]
