@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aios_ray.cache.format import keys
 from aios_ray.cache.format.bundles import load_bundle
+from aios_ray.cache.format.sentinel import reached_storage
 from aios_ray.cache.format.shard import DamagedShard, Header, Shard
 from aios_ray.cache.mixing.selection import Choice
 from aios_ray.cache.mixing.shard_stats import ShardStats, stats_of
@@ -16,7 +17,7 @@ from aios_ray.errors import AiosError
 from aios_ray.job.data import TrainOn
 from aios_ray.sources import Piece, PieceReader
 from aios_ray.sources.samples import Conversation, Sample
-from aios_ray.storage import Storage, open_storage
+from aios_ray.storage import open_storage
 from aios_ray.tokenization.tokenized import TRANSFORM_VERSION, SampleError
 
 if TYPE_CHECKING:
@@ -111,17 +112,6 @@ def _characters(sample: Sample) -> int:
     for message in sample.messages:
         size += len(message["content"]) if len(message) == 2 else len(str(message))
     return size
-
-
-@lru_cache(maxsize=8)
-def reached_storage(location: str, sentinel: str) -> Storage:
-    storage = open_storage(location)
-    if storage.head(sentinel) is None:
-        raise AiosError(
-            f"A worker does not see the storage {location} as this process does. Set `storage` to an "
-            "object store, or to a directory that every node mounts at the same path."
-        )
-    return storage
 
 
 def _engine(location: str, recipe: keys.Recipe) -> "Engine":

@@ -14,9 +14,9 @@ import numpy as np
 
 from aios_ray.cache.build.request import DatasetRequest
 from aios_ray.cache.build.sharding import SURVEY_SECONDS, SourceShards
-from aios_ray.cache.build.tokenize_task import reached_storage
 from aios_ray.cache.format import keys
 from aios_ray.cache.format.manifest import Count
+from aios_ray.cache.format.sentinel import reached_storage
 from aios_ray.cache.format.shard import Shard
 from aios_ray.cache.mixing import holdout
 from aios_ray.cache.mixing.holdout import HELD_OUT_ROW, HeldOut
