@@ -1,1 +1,11 @@
-"""The two-level cache: shards by recipe and piece, and datasets that select rows from them."""
+"""The two-level cache: shards by recipe and piece, and datasets that select rows from them.
+
+Start with `lookup.py`. Each entry imports only those below it:
+
+    lookup.py      finds a dataset, and repairs or builds it
+    maintenance/   lists, verifies, repairs and removes
+    build/         builds a dataset on a miss
+    read/          serves a dataset's rows
+    mixing/        selects the rows of the shards
+    format/        says what is stored, and under which names
+"""

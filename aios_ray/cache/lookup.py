@@ -16,7 +16,7 @@ from aios_ray.tasks import TaskRunner
 def get_or_build(
     request: DatasetRequest, max_bad_fraction: float, runner: TaskRunner, thorough: bool = False
 ) -> tuple[Manifest, ShardCounts | None]:
-    """Return the manifest that `request` asks for, and what was tokenized for it: None on a clean hit."""
+    """Return the manifest of the requested dataset, and its shard counts, which are None on a clean hit."""
     if manifest := request.stored_manifest():
         manifest, counts = verify_and_repair(request.storage, manifest, request, runner, thorough)
         if manifest:
@@ -31,9 +31,10 @@ def verify_and_repair(
     runner: TaskRunner,
     thorough: bool = False,
 ) -> tuple[Manifest | None, ShardCounts | None]:
-    """Mark a stored dataset as used, and make its damaged files again. If `thorough`, read every byte.
+    """Mark a stored dataset as used, and repair its damaged files. If `thorough`, read every byte.
 
-    Return no manifest if the dataset must be built anew, which takes a `request`.
+    Return the manifest, and the shard counts if there was damage. The manifest is None if the dataset must be
+    built anew, which only happens with a `request`.
     """
     if mark_used(storage, manifest):
         leases.wait_for_gc(storage)
@@ -45,7 +46,7 @@ def verify_and_repair(
         return manifest, counts
     if request is None or not all(key.startswith(manifest.folder) for key in damage):
         raise beyond_repair(storage, manifest, damage)
-    # What lies beside the manifest is worked out from the shards, along with a new manifest.
+    # Only the dataset's own files are damaged, and a build derives those from the stored shards.
     storage.delete([manifest_key(manifest.key)])
     return None, None
 
@@ -57,7 +58,7 @@ def _build_once(
     storage = request.storage
     console.note(f"Dataset {request.key} is not in the cache. {explain_miss(request)}")
     request.warn_of_absent_columns()
-    names = [name for source in request.sources for name in source.names]
+    names = [name for source in request.sources for name in source.shard_names]
     status = {"doing": "loading the tokenizer"}
     with leases.building(storage, request.key, request.tokenizer.digest, names, status) as sentinel:
         try:

@@ -1,4 +1,4 @@
-"""`aios cache`."""
+"""`aios cache`: listing, showing, verifying and removing the datasets in a storage."""
 
 import re
 from datetime import UTC, datetime
@@ -24,11 +24,11 @@ def ls(storage: common.StorageOption = None, as_json: common.AsJson = False) -> 
     """List the datasets, most recently used first."""
     from aios_ray.pipeline.maintenance import list_datasets
 
-    place = common.named_storage(storage)
-    datasets = list_datasets(place)
-    rows = [("KEY", "ROWS", "TOKENS", "SIZE", "AGE", "LAST USE", "SOURCES"), *map(_listed, datasets)]
-    text = common.table(rows) if datasets else f"There are no datasets in {place.uri}."
-    common.show({"storage": place.uri, "datasets": datasets}, text, as_json)
+    store = common.named_storage(storage)
+    datasets = list_datasets(store)
+    rows = [("KEY", "ROWS", "TOKENS", "SIZE", "AGE", "LAST USE", "SOURCES"), *map(_table_row, datasets)]
+    text = common.table(rows) if datasets else f"There are no datasets in {store.uri}."
+    common.show({"storage": store.uri, "datasets": datasets}, text, as_json)
 
 
 @app.command()
@@ -41,7 +41,7 @@ def show(
     from aios_ray.pipeline.maintenance import show_dataset
 
     dataset = show_dataset(common.named_storage(storage), key)
-    common.show(dataset, _shown(dataset), as_json)
+    common.show(dataset, _format_dataset(dataset), as_json)
 
 
 @app.command()
@@ -58,10 +58,10 @@ def verify(
     from aios_ray.storage import Directory
 
     common.divert_chatter()
-    place = common.named_storage(storage)
-    if storage and isinstance(place, Directory) and not place.root.is_dir():  # A typo must not pass for ever.
-        raise UsageError(f"There is no directory {place.uri}. Correct --storage.")
-    reports = verify_datasets(place, keys or [], repair)
+    store = common.named_storage(storage)
+    if storage and isinstance(store, Directory) and not store.root.is_dir():  # A typo must not pass for ever.
+        raise UsageError(f"There is no directory {store.uri}. Correct --storage.")
+    reports = verify_datasets(store, keys or [], repair)
     lines = []
     for report in reports:
         lines.append(f"{report['key']}: {'ok' if report['ok'] else 'DAMAGED'}")
@@ -70,7 +70,7 @@ def verify(
     damaged = sum(not report["ok"] for report in reports)
     common.show(
         {"ok": not damaged, "datasets": reports},
-        "\n".join(lines) or f"There are no datasets in {place.uri}.",
+        "\n".join(lines) or f"There are no datasets in {store.uri}.",
         as_json,
     )
     if damaged:
@@ -134,14 +134,14 @@ def _bytes(size: str) -> int:
         raise UsageError(f"--max-size cannot be {size!r}. Give a size such as 500GB or 2TiB.") from None
 
 
-def _ago(time: str) -> str:
+def _format_age(time: str) -> str:
     seconds = max((datetime.now(UTC) - datetime.fromisoformat(time)).total_seconds(), 0)
     unit = next((unit for unit in "dhm" if seconds >= _SECONDS[unit]), "s")
     return f"{seconds // _SECONDS[unit]:.0f}{unit}"
 
 
-def _listed(dataset: dict[str, Any]) -> tuple[str, ...]:
-    times = _ago(dataset["created"]), _ago(dataset["last_used"])
+def _table_row(dataset: dict[str, Any]) -> tuple[str, ...]:
+    times = _format_age(dataset["created"]), _format_age(dataset["last_used"])
     if "error" in dataset:
         return dataset["key"][:12], "", "", "", *times, dataset["error"]
     counts = f"{dataset['rows']:,}", f"{dataset['tokens']:,}", console.size(dataset["bytes"])
@@ -149,14 +149,14 @@ def _listed(dataset: dict[str, Any]) -> tuple[str, ...]:
     return dataset["key"][:12], *counts, *times, first + (f" and {len(others)} more" if others else "")
 
 
-def _shown(dataset: dict[str, Any]) -> str:
+def _format_dataset(dataset: dict[str, Any]) -> str:
     statistics = dataset["statistics"]
     settings = statistics["settings"]
-    facts = [
+    fields = [
         ("Dataset", dataset["key"]),
-        ("Place", dataset["uri"]),
+        ("Location", dataset["uri"]),
         ("Size", f"{console.size(dataset['bytes'])} in {console.count(dataset['shards'], 'shard')}"),
-        ("Made", f"{dataset['created']}, last used {_ago(dataset['last_used'])} ago"),
+        ("Created", f"{dataset['created']}, last used {_format_age(dataset['last_used'])} ago"),
         ("Tokenizer", dataset["tokenizer"]),
         ("Template", statistics["chat_template"]["source"]),
         (
@@ -171,7 +171,7 @@ def _shown(dataset: dict[str, Any]) -> str:
         rest = f"{s['share']['trained_tokens']:.1%}", f"{s['eval_rows']:,}", f"{sum(s['dropped'].values()):,}"
         sources.append((*counts, *rest, s["name"]))
     return "\n\n".join(
-        [common.table(facts), common.table(sources), *(f"Warning: {w}" for w in statistics["warnings"])]
+        [common.table(fields), common.table(sources), *(f"Warning: {w}" for w in statistics["warnings"])]
     )
 
 

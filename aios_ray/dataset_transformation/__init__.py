@@ -1,4 +1,8 @@
-"""open-instruct's `dataset_transformation`, for fine-tuning scripts, on this package's pipeline and cache."""
+"""open-instruct's `dataset_transformation`, for fine-tuning scripts, on this package's pipeline and cache.
+
+Start with `_api.py`. It parses the arguments (`_config.py`, `_mixer.py`, `_transforms.py`) into a `_call.py`,
+which prepares a dataset, has `_table.py` write its rows as an Arrow table, and keeps that in `_store.py`.
+"""
 
 from aios_ray.dataset_transformation._api import (
     get_cached_dataset_tulu,

@@ -1,4 +1,4 @@
-"""One call of open-instruct's, as a job to prepare and a table to make of it."""
+"""One call of open-instruct's API, as a job to prepare and a table to write from the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from aios_ray import console
 from aios_ray.cache.build.request import DatasetRequest, request_of
 from aios_ray.cache.format import keys
 from aios_ray.dataset_transformation._errors import WrongCall
-from aios_ray.dataset_transformation._mixer import Entry
-from aios_ray.dataset_transformation._store import TABLE_FORMAT, Description, StoredTable
-from aios_ray.dataset_transformation._table import Table
+from aios_ray.dataset_transformation._mixer import MixerEntry
+from aios_ray.dataset_transformation._store import TABLE_FORMAT, StoredTable, TableMetadata
+from aios_ray.dataset_transformation._table import TableWriter
 from aios_ray.dataset_transformation._transforms import Transforms
 from aios_ray.errors import AiosError
 from aios_ray.executors.executor import Executor
@@ -26,8 +26,10 @@ _MAX_BAD_FRACTION = DataSettings.model_fields["max_bad_fraction"].default
 
 
 @dataclass(frozen=True)
-class Call:
-    entries: Sequence[Entry]
+class DatasetCall:
+    """The parsed arguments of `get_cached_dataset_tulu`."""
+
+    entries: Sequence[MixerEntry]
     transforms: Transforms
     target_columns: Sequence[str] | None
     seed: int
@@ -45,22 +47,20 @@ class Call:
         model = ModelSettings(name_or_path=tokenizer.name_or_path or "", trust_remote_code=trusted)
         return Job(storage=storage.uri, model=model, tokenizer=tokenizer, data=data)
 
-    def table(self, job: Job, is_private: bool) -> tuple[StoredTable, Description]:
-        """Find or make the table. A cluster's workers cannot see a storage that `is_private`."""
+    def get_or_build_table(self, job: Job, is_private: bool) -> tuple[StoredTable, TableMetadata]:
+        """Find or build the table. A cluster's workers cannot see a storage that `is_private`."""
         request = request_of(job)
         config_hash = keys.digest(
             [TABLE_FORMAT, request.key, self.entries, self.transforms, self.target_columns, self.seed]
         )
         table = StoredTable(request.storage, config_hash)
-        description = table.find() or table.make_once(
-            lambda path: self._write(job, request, path, is_private)
-        )
-        for entry, statistics in zip(self.entries, description["per_dataset_stats"], strict=True):
-            entry.warn_of_a_small_count(statistics["original_dataset_size"])
+        metadata = table.find() or table.build_once(lambda path: self._write(job, request, path, is_private))
+        for entry, statistics in zip(self.entries, metadata["per_dataset_stats"], strict=True):
+            entry.warn_of_small_count(statistics["original_dataset_size"])
         console.note(f"The dataset is in {request.storage.uri}, with dataset_config_hash {config_hash}.")
-        return table, description
+        return table, metadata
 
-    def _write(self, job: Job, request: DatasetRequest, path: Path, is_private: bool) -> Description:
+    def _write(self, job: Job, request: DatasetRequest, path: Path, is_private: bool) -> TableMetadata:
         self._check_columns(request)
         with Executor(use_cluster=not is_private) as executor:
             dataset = prepare(job, executor).dataset
@@ -69,9 +69,9 @@ class Call:
         for source in dataset.statistics()["sources"]:
             _check_bad_samples(source)
         sources = {entry: job.data.sources.index(entry.source(self.transforms)) for entry in self.entries}
-        table = Table(request, dataset, self.transforms, self.target_columns)
+        writer = TableWriter(request, dataset, self.transforms, self.target_columns)
         return {
-            "per_dataset_stats": table.write(path, [(e, sources[e]) for e in self.entries], self.seed),
+            "per_dataset_stats": writer.write(path, [(e, sources[e]) for e in self.entries], self.seed),
             "dataset_order": [entry.name for entry in self.entries],
             "chat_template": dataset.statistics()["chat_template"],
             "dataset_key": dataset.key,
@@ -89,7 +89,7 @@ class Call:
 
 
 def _check_bad_samples(source: dict[str, Any]) -> None:
-    """open-instruct filters out any number of samples that have no answer, so those do not count."""
+    """Fail on too many bad samples. Those with no answer do not count: open-instruct filters them out."""
     bad = source["bad"] - source["dropped"].get(NO_ASSISTANT_TURN, 0)
     if bad > _MAX_BAD_FRACTION * source["samples"]:
         reasons = ", ".join(f"{reason}: {count:,}" for reason, count in source["dropped"].items())

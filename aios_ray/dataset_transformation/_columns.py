@@ -30,7 +30,7 @@ Record = dict[str, Any]
 
 
 def column_types(batches: Iterable[Sequence[Record]]) -> dict[str, pa.DataType]:
-    """For each column one type that holds all its values, which is JSON where they have nothing in common."""
+    """Return for each column a type that holds all its values, which is JSON where no other does."""
     types: dict[str, pa.DataType] = {}
     for records in batches:
         for name in dict.fromkeys(name for record in records for name in record):

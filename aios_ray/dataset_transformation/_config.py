@@ -14,14 +14,16 @@ from aios_ray.dataset_transformation._errors import WrongCall, as_value_errors
 from aios_ray.job import TokenizerSettings
 from aios_ray.tokenization.tokenizer.spec import find_tokenizer
 
-_AS_IT_IS = "get_tokenizer_simple_v1"
+_UNCHANGED = "get_tokenizer_simple_v1"
 _PADDED_IF_MISSING = "get_tokenizer_tulu_v1"
-_LOADERS = (_AS_IT_IS, _PADDED_IF_MISSING, "get_tokenizer_tulu_v2_1", "get_tokenizer_tulu_v2_2")
+_LOADERS = (_UNCHANGED, _PADDED_IF_MISSING, "get_tokenizer_tulu_v2_1", "get_tokenizer_tulu_v2_2")
 _HASHED_FILES = ("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "vocab.json")
 
 
 @dataclass
 class TokenizerConfig:
+    """open-instruct's settings for loading a tokenizer."""
+
     tokenizer_name_or_path: str | None = None
     tokenizer_revision: str | None = None
     trust_remote_code: bool = False
@@ -61,18 +63,18 @@ class TokenizerConfig:
         pads_with_eos = (
             tokenizer.pad_token == tokenizer.eos_token and self.get_tokenizer_fn != _PADDED_IF_MISSING
         )
-        if self.get_tokenizer_fn != _AS_IT_IS and (tokenizer.pad_token is None or pads_with_eos):
+        if self.get_tokenizer_fn != _UNCHANGED and (tokenizer.pad_token is None or pads_with_eos):
             tokenizer.add_special_tokens({"pad_token": "<pad>"})
         self.tokenizer_files_hash = [_file_hash(spec.folder / file) for file in _HASHED_FILES]
-        self._as_loaded = _state(self, tokenizer)
+        self._loaded_fingerprint = _fingerprint(self, tokenizer)
         return tokenizer
 
 
 @contextmanager
 def job_settings(config: TokenizerConfig) -> Iterator[TokenizerSettings]:
-    """If the script has changed or replaced `config.tokenizer`, the rows are made with what it is now."""
+    """Yield the job's tokenizer settings. If the script changed `config.tokenizer`, they name a copy."""
     tokenizer = vars(config).get("tokenizer")
-    if tokenizer is None or vars(config).get("_as_loaded") == _state(config, tokenizer):
+    if tokenizer is None or vars(config).get("_loaded_fingerprint") == _fingerprint(config, tokenizer):
         yield _settings(config)
         return
     with tempfile.TemporaryDirectory() as folder:
@@ -86,22 +88,22 @@ def _settings(config: TokenizerConfig) -> TokenizerSettings:
         raise WrongCall("TokenizerConfig names no tokenizer. Set tokenizer_name_or_path.")
     if config.get_tokenizer_fn not in _LOADERS:
         raise WrongCall(f"Unknown get_tokenizer_fn {config.get_tokenizer_fn!r}. Use {', '.join(_LOADERS)}.")
-    as_it_is = config.get_tokenizer_fn == _AS_IT_IS
+    unchanged = config.get_tokenizer_fn == _UNCHANGED
     return TokenizerSettings.model_validate(
         {
             "name_or_path": str(name),
             "revision": config.tokenizer_revision,
             "chat_template": None
-            if as_it_is
+            if unchanged
             else config.chat_template_name and str(config.chat_template_name),
-            "add_bos": config.add_bos and not as_it_is,
+            "add_bos": config.add_bos and not unchanged,
             "reserved_slot_tokens": config.reserved_slot_tokens or (),
         }
     )
 
 
-def _state(config: TokenizerConfig, tokenizer: Any) -> str:
-    """What a script can change that changes rows."""
+def _fingerprint(config: TokenizerConfig, tokenizer: Any) -> str:
+    """Return a text that differs after any change by a script that would change the rows."""
     special_tokens = {name: t for name, t in tokenizer.special_tokens_map.items() if name != "pad_token"}
     return repr([_settings(config), tokenizer.chat_template, tokenizer.added_tokens_decoder, special_tokens])
 

@@ -18,6 +18,7 @@ class NotSupported(WrongCall, NotImplementedError):
 
 @contextmanager
 def as_value_errors() -> Iterator[None]:
+    """Raise usage and validation errors as `WrongCall`, which is a `ValueError`."""
     try:
         yield
     except WrongCall:
@@ -26,5 +27,5 @@ def as_value_errors() -> Iterator[None]:
         raise WrongCall(str(error)) from None
     except ValidationError as error:
         problem = error.errors()[0]
-        name = next((step for step in reversed(problem["loc"]) if isinstance(step, str)), error.title)
+        name = next((part for part in reversed(problem["loc"]) if isinstance(part, str)), error.title)
         raise WrongCall(f"{name}: {problem['msg'].removeprefix('Value error, ')}.") from None

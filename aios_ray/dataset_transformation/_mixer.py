@@ -17,7 +17,9 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _DATA_FILE = re.compile(r".*\.(jsonl?|parquet|arrow|[ct]sv|txt)(\.\w+)?", re.IGNORECASE)
 
 
-class Entry(NamedTuple):
+class MixerEntry(NamedTuple):
+    """One name and amount of `dataset_mixer_list`, with its split."""
+
     name: str
     split: str
     amount: int | float
@@ -35,22 +37,23 @@ class Entry(NamedTuple):
             }
         )
 
-    def taken(self, samples: int, seed: int) -> NDArray[np.int64]:
-        """The positions of the samples that the amount takes, in order, before any filter."""
+    def sample_positions(self, samples: int, seed: int) -> NDArray[np.int64]:
+        """Return the positions of the samples that the amount takes, in order, before any filter."""
         wanted = int(self.amount * samples) if isinstance(self.amount, float) else self.amount
         repeats, rest = divmod(wanted, samples)
-        drawn = np.random.RandomState(seed).choice(samples, rest, replace=False)
-        return np.concatenate([np.tile(np.arange(samples), repeats), drawn])
+        subsample = np.random.RandomState(seed).choice(samples, rest, replace=False)
+        return np.concatenate([np.tile(np.arange(samples), repeats), subsample])
 
-    def warn_of_a_small_count(self, samples: int) -> None:
-        is_odd = self.amount == 1 < samples or (self.amount <= 10 and samples > 100)
-        if isinstance(self.amount, int) and is_odd:
+    def warn_of_small_count(self, samples: int) -> None:
+        is_suspicious = self.amount == 1 < samples or (self.amount <= 10 and samples > 100)
+        if isinstance(self.amount, int) and is_suspicious:
             console.warn(
                 f'The amount "{self.amount}" takes {console.count(self.amount, "sample")} of the {samples:,} '
                 f'in {self.name}. For {self.amount:.0%} of them, write "{self.amount}.0".'
             )
 
     def statistics(self, samples: int, taken: int, rows: int, tokens: int, trained: int) -> dict[str, Any]:
+        """Return the entry's item in `per_dataset_stats`."""
         return {
             "dataset_name": self.name,
             "dataset_split": self.split,
@@ -67,7 +70,7 @@ class Entry(NamedTuple):
         }
 
 
-def read_mixer(mixer_list: Sequence[Any], splits: Sequence[str]) -> list[Entry]:
+def read_mixer(mixer_list: Sequence[Any], splits: Sequence[str]) -> list[MixerEntry]:
     if not mixer_list or len(mixer_list) % 2:
         raise WrongCall('dataset_mixer_list must be pairs of a name and an amount, as in ["a.jsonl", "1.0"].')
     names, amounts = mixer_list[::2], mixer_list[1::2]
@@ -77,7 +80,7 @@ def read_mixer(mixer_list: Sequence[Any], splits: Sequence[str]) -> list[Entry]:
             'datasets, as in ["train"].'
         )
     return [
-        Entry(str(name), splits[position % len(splits)], _amount(str(amount).strip(), name))
+        MixerEntry(str(name), splits[position % len(splits)], _amount(str(amount).strip(), name))
         for position, (name, amount) in enumerate(zip(names, amounts, strict=True))
     ]
 

@@ -12,18 +12,19 @@ from aios_ray.tokenization.templates.template import Refusal
 from aios_ray.tokenization.tokenizer.bundle import Bundle
 
 
-class Prompter:
+class PromptEncoder:
     def __init__(self, bundle: Bundle) -> None:
         self._template = bundle.template()
         self._encoder = ReferenceEncoder(bundle.tokenizer_json)
 
     def prompts(self, samples: Sequence[Any]) -> list[Ids]:
+        """Return the prompt's tokens for each sample. A sample that is no conversation has none."""
         texts = [self._text(sample) if isinstance(sample, Conversation) else "" for sample in samples]
         encoded = self._encoder.encode(texts, [()] * len(texts))
         return np.split(encoded.ids, np.cumsum(encoded.lengths)[:-1])
 
     def tokens(self, conversation: Conversation) -> Ids:
-        """Of the whole conversation."""
+        """Return the tokens of the whole conversation."""
         assert self._template
         return self._encoder.encode([self._template.render(conversation)], [()]).ids
 

@@ -15,7 +15,7 @@ from aios_ray.dataset_transformation._columns import (
     Record,
 )
 from aios_ray.dataset_transformation._errors import WrongCall
-from aios_ray.dataset_transformation._prompts import Prompter
+from aios_ray.dataset_transformation._prompts import PromptEncoder
 from aios_ray.dataset_transformation._transforms import Row, Transforms, is_within, values_of
 from aios_ray.sources.samples import Conversation
 from aios_ray.sources.shapes import Shapes
@@ -26,7 +26,7 @@ from aios_ray.tokenization.tokenizer.resolve import bundle_in_memory
 
 
 def sft_tulu_tokenize_and_truncate_v1(row: Record, tokenizer: Any, max_seq_length: int | None) -> Record:
-    return _tokenized(
+    return _tokenize_row(
         row, tokenizer, Transforms("assistant", DEFAULT_SFT_MESSAGES_KEY, False, max_seq_length)
     )
 
@@ -39,17 +39,17 @@ def last_turn_tulu_tokenize_and_truncate_v1(
     row: Record, tokenizer: Any, max_seq_length: int | None
 ) -> Record:
     transforms = Transforms("last_assistant", DEFAULT_SFT_MESSAGES_KEY, False, max_seq_length)
-    return _tokenized(row, tokenizer, transforms)
+    return _tokenize_row(row, tokenizer, transforms)
 
 
 def sft_tokenize_v1(row: Record, tokenizer: Any, sft_messages_key: str = DEFAULT_SFT_MESSAGES_KEY) -> Record:
-    return _tokenized(row, tokenizer, Transforms("all", sft_messages_key, has_prompt=True))
+    return _tokenize_row(row, tokenizer, Transforms("all", sft_messages_key, has_prompt=True))
 
 
 def sft_tokenize_mask_out_prompt_v1(
     row: Record, tokenizer: Any, sft_messages_key: str = DEFAULT_SFT_MESSAGES_KEY
 ) -> Record:
-    return _tokenized(row, tokenizer, Transforms("last_assistant", sft_messages_key, has_prompt=True))
+    return _tokenize_row(row, tokenizer, Transforms("last_assistant", sft_messages_key, has_prompt=True))
 
 
 def sft_tulu_filter_v1(row: Record, tokenizer: Any) -> bool:
@@ -70,9 +70,9 @@ def sft_filter_v1(
     )
 
 
-def _tokenized(row: Record, tokenizer: Any, transforms: Transforms) -> Record:
+def _tokenize_row(row: Record, tokenizer: Any, transforms: Transforms) -> Record:
     sample = Shapes(transforms.read_columns).sample(dict(row))
-    loaded = _loaded(tokenizer, f"{len(tokenizer)} {tokenizer.chat_template} {tokenizer.special_tokens_map}")
+    loaded = _load(tokenizer, f"{len(tokenizer)} {tokenizer.chat_template} {tokenizer.special_tokens_map}")
     result = loaded.engine(transforms.train_on).tokenize([sample])
     for bad in result.dropped.values():
         if bad.reason not in (NO_ASSISTANT_TURN, NOTHING_TO_TRAIN):
@@ -80,21 +80,21 @@ def _tokenized(row: Record, tokenizer: Any, transforms: Transforms) -> Record:
                 f"The row cannot be tokenized: {bad.reason} ({bad.detail}). Correct or remove it."
             )
     ids, trained = result.tokens, trained_mask(result)
-    prompt = loaded.prompter.prompts([sample])[0] if transforms.has_prompt else None
-    made = transforms.applied(Row(ids, trained, prompt))
+    prompt = loaded.prompt_encoder.prompts([sample])[0] if transforms.has_prompt else None
+    transformed = transforms.apply(Row(ids, trained, prompt))
     if result.dropped and isinstance(sample, Conversation):  # It keeps its tokens, and a filter removes it.
-        ids = loaded.prompter.tokens(sample)[: transforms.max_seq_length]
-        made = Row(ids, np.zeros(len(ids), bool), prompt)
-    row.update({column: values_of(made, column).tolist() for column in transforms.columns})
+        ids = loaded.prompt_encoder.tokens(sample)[: transforms.max_seq_length]
+        transformed = Row(ids, np.zeros(len(ids), bool), prompt)
+    row.update({column: values_of(transformed, column).tolist() for column in transforms.columns})
     return row
 
 
-class _Loaded:
+class _LoadedTokenizer:
     def __init__(self, bundle: Bundle) -> None:
-        self.prompter = Prompter(bundle)
+        self.prompt_encoder = PromptEncoder(bundle)
         self.engine = lru_cache(None)(lambda train_on: Engine(bundle, train_on, fast=False))
 
 
 @lru_cache(maxsize=2)
-def _loaded(tokenizer: Any, _state: str) -> _Loaded:
-    return _Loaded(bundle_in_memory(tokenizer))
+def _load(tokenizer: Any, _fingerprint: str) -> _LoadedTokenizer:
+    return _LoadedTokenizer(bundle_in_memory(tokenizer))

@@ -21,49 +21,49 @@ from aios_ray.storage import Directory, Missing, Storage
 TABLE_FORMAT = 1
 """Part of every table's hash. Raise it with any change that gives other rows or columns."""
 
-Description = dict[str, Any]
+TableMetadata = dict[str, Any]
 
 
 class StoredTable:
+    """An Arrow file of rows and its metadata, under one `dataset_config_hash`."""
+
     def __init__(self, storage: Storage, config_hash: str) -> None:
         self._storage, self._hash = storage, config_hash
-        self._rows, self._description = (
-            f"open_instruct/{config_hash}/{n}" for n in ("rows.arrow", STATISTICS)
-        )
+        self._rows, self._metadata = (f"open_instruct/{config_hash}/{n}" for n in ("rows.arrow", STATISTICS))
 
-    def find(self) -> Description | None:
-        """None unless the table is there and sound. Then it is also at `local_file`."""
-        data = self._storage.find(self._description) or b""
+    def find(self) -> TableMetadata | None:
+        """Return the metadata of an intact table, or None. The table is then at `local_file`."""
+        data = self._storage.find(self._metadata) or b""
         try:
-            description: Description = json.loads(data)
-            refuse_newer(self._storage.url(self._description), description["format"], TABLE_FORMAT)
+            metadata: TableMetadata = json.loads(data)
+            refuse_newer(self._storage.url(self._metadata), metadata["format"], TABLE_FORMAT)
         except (ValueError, KeyError, TypeError):
             return None
-        return description if checksums.is_intact(data) and self._fetch(description) else None
+        return metadata if checksums.is_intact(data) and self._fetch(metadata) else None
 
-    def make_once(self, write: Callable[[Path], Description]) -> Description:
-        """Of all the processes that ask at once, one calls `write` and the others wait for it."""
+    def build_once(self, write: Callable[[Path], TableMetadata]) -> TableMetadata:
+        """Store the table that `write` makes. Of simultaneous callers, one writes and the others wait."""
         with leases.holding(self._storage, self._hash, {"doing": "preparing the dataset"}):
-            if description := self.find():
-                return description
+            if metadata := self.find():
+                return metadata
             with tempfile.TemporaryDirectory(dir=folders.scratch("open_instruct")) as folder:
                 path = Path(folder, "rows.arrow")
-                description = {"format": TABLE_FORMAT, **write(path), "checksum": _checksum(path)}
+                metadata = {"format": TABLE_FORMAT, **write(path), "checksum": _checksum(path)}
                 self._storage.put(self._rows, path)
-            text = json.dumps(description | {"seal": checksums.PLACEHOLDER}, indent=2) + "\n"
-            self._storage.put(self._description, checksums.fill_in(text.encode()))
-            if description := self.find():
-                return description
+            text = json.dumps(metadata | {"seal": checksums.PLACEHOLDER}, indent=2) + "\n"
+            self._storage.put(self._metadata, checksums.fill_in(text.encode()))
+            if metadata := self.find():
+                return metadata
         raise AiosError(f"{self._storage.url(self._rows)} does not read back as written. Check the storage.")
 
-    def local_file(self, description: Description) -> Path:
+    def local_file(self, metadata: TableMetadata) -> Path:
         if isinstance(self._storage, Directory):
             return self._storage.root / self._rows
-        return folders.scratch(f"open_instruct/{keys.digest([self._hash, description])}") / "rows.arrow"
+        return folders.scratch(f"open_instruct/{keys.digest([self._hash, metadata])}") / "rows.arrow"
 
-    def _fetch(self, description: Description) -> bool:
-        """From an object store, each node downloads it once."""
-        path, checksum = self.local_file(description), description["checksum"]
+    def _fetch(self, metadata: TableMetadata) -> bool:
+        """Tell whether `local_file` is intact. From an object store, each node downloads it once."""
+        path, checksum = self.local_file(metadata), metadata["checksum"]
         if isinstance(self._storage, Directory):
             return _checksum(path) == checksum
         with FileLock(path.with_name("lock")), suppress(Missing):

@@ -18,8 +18,8 @@ from aios_ray.cache.read.dataset import Dataset
 from aios_ray.dataset_transformation import _columns
 from aios_ray.dataset_transformation._columns import DATASET_ORIGIN_KEY, INDEX_KEY, TOKEN_TYPES, Record
 from aios_ray.dataset_transformation._errors import WrongCall
-from aios_ray.dataset_transformation._mixer import Entry
-from aios_ray.dataset_transformation._prompts import Prompter
+from aios_ray.dataset_transformation._mixer import MixerEntry
+from aios_ray.dataset_transformation._prompts import PromptEncoder
 from aios_ray.dataset_transformation._transforms import Row, Transforms, values_of
 from aios_ray.sources import PieceReader, read_records
 
@@ -30,25 +30,28 @@ Numbers = NDArray[np.int64]
 
 
 @dataclass
-class Table:
+class TableWriter:
+    """Writes the rows of a prepared dataset as open-instruct would return them."""
+
     request: DatasetRequest
     dataset: Dataset
     transforms: Transforms
     target_columns: Sequence[str] | None
 
-    def write(self, path: Path, entries: Sequence[tuple[Entry, int]], seed: int) -> list[dict[str, Any]]:
-        """`entries` come with the position of their source. Returns the statistics of each.
+    def write(self, path: Path, entries: Sequence[tuple[MixerEntry, int]], seed: int) -> list[dict[str, Any]]:
+        """Write the table, and return each entry's statistics. `entries` come with their source's position.
 
-        Memory holds a shard, a batch, and a few numbers for each row.
+        Each entry's samples are written once in stored order, and then copied in the order that its amount
+        takes them. Memory holds a shard, a batch, and a few numbers for each row.
         """
         statistics, written = [], 0
         unordered = path.with_suffix(".unordered")
         with pa.ipc.new_stream(str(path), self._schema.append(pa.field(INDEX_KEY, pa.int64()))) as writer:
             for entry, source in entries:
                 samples = self.dataset.statistics()["sources"][source]["samples"]
-                taken = entry.taken(samples, seed)
-                times = np.bincount(taken, minlength=samples)
-                kept, tokens, trained = self._write_unordered(unordered, entry.name, source, times)
+                taken = entry.sample_positions(samples, seed)
+                repeats = np.bincount(taken, minlength=samples)
+                kept, tokens, trained = self._write_unordered(unordered, entry.name, source, repeats)
                 order = np.searchsorted(kept, taken[np.isin(taken, kept)])
                 if not len(order):
                     raise WrongCall(
@@ -63,26 +66,26 @@ class Table:
 
     @cached_property
     def _schema(self) -> pa.Schema:
-        made = {name: TOKEN_TYPES[name] for name in self.transforms.columns}
-        return pa.schema({**self._original_types, DATASET_ORIGIN_KEY: pa.string(), **made})
+        token_types = {name: TOKEN_TYPES[name] for name in self.transforms.columns}
+        return pa.schema({**self._original_types, DATASET_ORIGIN_KEY: pa.string(), **token_types})
 
     @cached_property
     def _original_types(self) -> dict[str, pa.DataType]:
-        """Of the sources' own columns that stay."""
-        made = {*self.transforms.columns, DATASET_ORIGIN_KEY, INDEX_KEY}
+        """The types of the sources' own columns that the table keeps."""
+        replaced = {*self.transforms.columns, DATASET_ORIGIN_KEY, INDEX_KEY}
         wanted = None if self.target_columns is None else set(self.target_columns)
         # As in open-instruct, a transform that does not render the tools keeps their column.
         if not self.transforms.has_prompt:
-            made.add("tools")
+            replaced.add("tools")
         elif wanted is not None:
             wanted.add("tools")
-        if wanted is not None and wanted <= made:
+        if wanted is not None and wanted <= replaced:
             return {}
         records = (
             {
                 name: value
                 for name, value in record.items()
-                if name not in made and (wanted is None or name in wanted)
+                if name not in replaced and (wanted is None or name in wanted)
             }
             for source in range(len(self.request.sources))
             for record in self._records(source)
@@ -90,56 +93,61 @@ class Table:
         return _columns.column_types(_batched(records))
 
     @cached_property
-    def _prompter(self) -> Prompter:
-        return Prompter(ensure_bundle(self.request.storage, self.request.tokenizer))
+    def _prompt_encoder(self) -> PromptEncoder:
+        return PromptEncoder(ensure_bundle(self.request.storage, self.request.tokenizer))
 
     def _records(self, source: int) -> Iterator[Record]:
         for piece in self.request.sources[source].pieces:
             yield from (record or {} for record in read_records(piece))
 
     def _stored_rows(self, source: int) -> Iterator[Row]:
-        """One for each sample. It is empty if the sample gave no row."""
+        """Yield a row for each of the source's samples. It is empty if the sample was dropped."""
         for position in range(len(self.dataset.manifest.sources[source].shards)):
             shard = self.dataset.shard(source, position).samples
             trained, ends = trained_mask(shard), np.cumsum(shard.lengths).tolist()
             for start, end in zip([0, *ends], ends, strict=False):
                 yield Row(shard.tokens[start:end], trained[start:end])
 
-    def _kept_rows(self, source: int, times: Numbers) -> Iterator[tuple[int, Row, Record]]:
-        listed, has_prompt = self.request.sources[source], self.transforms.has_prompt
-        read = (sample for piece in listed.pieces for *_, sample in PieceReader(piece, listed.recipe.reader))
+    def _kept_rows(self, source: int, repeats: Numbers) -> Iterator[tuple[int, Row, Record]]:
+        """Yield the position, row and record of each sample that the amount takes and the filters keep."""
+        requested, has_prompt = self.request.sources[source], self.transforms.has_prompt
+        samples = (
+            sample for piece in requested.pieces for *_, sample in PieceReader(piece, requested.recipe.reader)
+        )
         all_samples = zip(
-            range(len(times)),
+            range(len(repeats)),
             self._stored_rows(source),
             self._records(source) if self._original_types else repeat({}),
-            read if has_prompt else repeat(None),
+            samples if has_prompt else repeat(None),
             strict=False,
         )
-        # Copies, so that a batch of a sparse choice does not keep many shards alive.
-        chosen = (
+        # Copies, so that a batch of a sparse subsample does not keep many shards alive.
+        selected = (
             (position, Row(row.ids.copy(), row.trained.copy()), record, sample)
             for position, row, record, sample in all_samples
-            if times[position] and len(row.ids)
+            if repeats[position] and len(row.ids)
         )
-        for batch in _batched(chosen):
-            prompts = self._prompter.prompts([item[3] for item in batch]) if has_prompt else repeat(None)
+        for batch in _batched(selected):
+            prompts = (
+                self._prompt_encoder.prompts([item[3] for item in batch]) if has_prompt else repeat(None)
+            )
             for (position, stored, record, _), prompt in zip(batch, prompts, strict=False):
-                row = self.transforms.applied(Row(stored.ids, stored.trained, prompt))
+                row = self.transforms.apply(Row(stored.ids, stored.trained, prompt))
                 if self.transforms.keeps(row):
                     yield position, row, record
 
     def _write_unordered(
-        self, path: Path, origin: str, source: int, times: Numbers
+        self, path: Path, origin: str, source: int, repeats: Numbers
     ) -> tuple[Numbers, int, int]:
-        """Write each kept sample once. Returns their positions, and their tokens and labels with repeats."""
+        """Write each kept sample once. Return their positions, and their tokens and labels with repeats."""
         kept: list[int] = []
         tokens = trained = 0
         with pa.ipc.new_file(str(path), self._schema) as writer:
-            for batch in _batched(self._kept_rows(source, times)):
+            for batch in _batched(self._kept_rows(source, repeats)):
                 positions, rows, records = zip(*batch, strict=True)
                 kept += positions
-                tokens += int(times[list(positions)] @ [len(row.ids) for row in rows])
-                trained += int(times[list(positions)] @ [np.count_nonzero(row.trained) for row in rows])
+                tokens += int(repeats[list(positions)] @ [len(row.ids) for row in rows])
+                trained += int(repeats[list(positions)] @ [np.count_nonzero(row.trained) for row in rows])
                 columns = [_columns.column_of(records, *column) for column in self._original_types.items()]
                 columns.append(pa.repeat(origin, len(rows)))
                 columns += [_token_column(rows, name) for name in self.transforms.columns]
@@ -154,14 +162,16 @@ def _token_column(rows: Sequence[Row], name: str) -> pa.Array:
 
 
 def _reordered(path: Path, order: Numbers) -> Iterator[pa.RecordBatch]:
-    """`Table.take` would first join all batches in memory, so this takes from each by itself."""
+    """Yield the file's rows in `order`, batch by batch: `Table.take` would join all of them in memory."""
     with pa.memory_map(str(path)) as file:
         reader = pa.ipc.open_file(file)
         batches = [reader.get_batch(number) for number in range(reader.num_record_batches)]
         for start in range(0, len(order), _BATCH_ROWS):
-            owners, rows = np.divmod(order[start : start + _BATCH_ROWS], _BATCH_ROWS)
-            grouped = pa.concat_batches([batches[n].take(rows[owners == n]) for n in np.unique(owners)])
-            yield grouped.take(np.argsort(np.argsort(owners, kind="stable")))
+            batch_numbers, rows = np.divmod(order[start : start + _BATCH_ROWS], _BATCH_ROWS)
+            grouped = pa.concat_batches(
+                [batches[n].take(rows[batch_numbers == n]) for n in np.unique(batch_numbers)]
+            )
+            yield grouped.take(np.argsort(np.argsort(batch_numbers, kind="stable")))
 
 
 def _batched(items: Iterable[Item]) -> Iterator[list[Item]]:

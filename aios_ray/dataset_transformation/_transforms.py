@@ -19,20 +19,20 @@ from aios_ray.job.data import TrainOn
 from aios_ray.job.source import NO_COLUMN
 
 
-class _Known(NamedTuple):
+class _TransformSpec(NamedTuple):
     arguments: tuple[str, ...] = ()
     train_on: TrainOn | None = None
-    """None for a filter."""
+    """Which turns the transform trains on. None for a filter."""
 
 
-_KNOWN = {
-    "sft_tulu_tokenize_and_truncate_v1": _Known(("max_seq_length",), "assistant"),
-    "sft_tulu_tokenize_without_truncation_v1": _Known((), "assistant"),
-    "last_turn_tulu_tokenize_and_truncate_v1": _Known(("max_seq_length",), "last_assistant"),
-    "sft_tokenize_v1": _Known(("sft_messages_key",), "all"),
-    "sft_tokenize_mask_out_prompt_v1": _Known(("sft_messages_key",), "last_assistant"),
-    "sft_tulu_filter_v1": _Known(),
-    "sft_filter_v1": _Known(("max_prompt_token_length", "max_token_length", "need_contain_labels")),
+_TRANSFORMS = {
+    "sft_tulu_tokenize_and_truncate_v1": _TransformSpec(("max_seq_length",), "assistant"),
+    "sft_tulu_tokenize_without_truncation_v1": _TransformSpec((), "assistant"),
+    "last_turn_tulu_tokenize_and_truncate_v1": _TransformSpec(("max_seq_length",), "last_assistant"),
+    "sft_tokenize_v1": _TransformSpec(("sft_messages_key",), "all"),
+    "sft_tokenize_mask_out_prompt_v1": _TransformSpec(("sft_messages_key",), "last_assistant"),
+    "sft_tulu_filter_v1": _TransformSpec(),
+    "sft_filter_v1": _TransformSpec(("max_prompt_token_length", "max_token_length", "need_contain_labels")),
 }
 
 
@@ -43,7 +43,11 @@ class Row(NamedTuple):
 
 
 class Transforms(msgspec.Struct, frozen=True):
-    """Each `name` is hashed into a table's `dataset_config_hash`, so it outlives its attribute's."""
+    """The combined effect of a list of transforms.
+
+    The field names are hashed into `dataset_config_hash`. Each is spelled out, so that renaming an attribute
+    changes no hash.
+    """
 
     train_on: TrainOn = msgspec.field(name="train_on")
     messages_key: str = msgspec.field(name="messages_key")
@@ -62,11 +66,12 @@ class Transforms(msgspec.Struct, frozen=True):
 
     @property
     def read_columns(self) -> dict[str, str]:
-        """A column that open-instruct does not read must not reach the template, so it is mapped to none."""
+        """The source's column mapping. What open-instruct does not read must not reach the template."""
         unread = ["system", "tools"] if self.has_prompt else ["system"]
         return {"messages": self.messages_key, **dict.fromkeys(unread, NO_COLUMN)}
 
-    def applied(self, row: Row) -> Row:
+    def apply(self, row: Row) -> Row:
+        """Return the row with its prompt masked, where that applies, and truncated."""
         ids, trained, prompt = row
         # Masking the prompt's length is only right where the prompt is how the row begins.
         if prompt is not None and self.train_on != "all" and np.array_equal(ids[: len(prompt)], prompt):
@@ -74,6 +79,7 @@ class Transforms(msgspec.Struct, frozen=True):
         return Row(ids[: self.max_seq_length], trained[: self.max_seq_length], prompt)
 
     def keeps(self, row: Row) -> bool:
+        """Tell whether the row passes the filters."""
         return (
             is_within(row.ids, self.max_token_length)
             and (row.prompt is None or is_within(row.prompt, self.max_prompt_token_length))
@@ -103,22 +109,22 @@ def read_transforms(
             f"dataset_transform_fn has {len(names)} entries and transform_fn_args has {len(arguments)}. "
             "Give each transform a dict, if only an empty one."
         )
-    train_on = _KNOWN[names[0]].train_on if names else None
-    if train_on is None or any(_KNOWN[name].train_on for name in names[1:]):
+    train_on = _TRANSFORMS[names[0]].train_on if names else None
+    if train_on is None or any(_TRANSFORMS[name].train_on for name in names[1:]):
         raise WrongCall("dataset_transform_fn must be one transform that tokenizes, and then any filters.")
     for name, given in zip(names, arguments, strict=True):
         _check_arguments(name, given)
 
-    def least(argument: str) -> int | None:
+    def smallest(argument: str) -> int | None:
         return min((int(a[argument]) for a in arguments if a.get(argument) is not None), default=None)
 
     transforms = Transforms(
         train_on=train_on,
         messages_key=arguments[0].get("sft_messages_key", messages_key),
-        has_prompt="sft_messages_key" in _KNOWN[names[0]].arguments,
-        max_seq_length=least("max_seq_length"),
-        max_token_length=least("max_token_length"),
-        max_prompt_token_length=least("max_prompt_token_length"),
+        has_prompt="sft_messages_key" in _TRANSFORMS[names[0]].arguments,
+        max_seq_length=smallest("max_seq_length"),
+        max_token_length=smallest("max_token_length"),
+        max_prompt_token_length=smallest("max_prompt_token_length"),
         needs_labels=any(given.get("need_contain_labels", True) for given in arguments[1:]),
     )
     if transforms.max_prompt_token_length is not None and not transforms.has_prompt:
@@ -130,9 +136,9 @@ def read_transforms(
 
 
 def _check_name(name: str) -> None:
-    if name in _KNOWN:
+    if name in _TRANSFORMS:
         return
-    choices = ", ".join(_KNOWN)
+    choices = ", ".join(_TRANSFORMS)
     if str(name).startswith(("preference_", "rlvr_")):
         raise NotSupported(
             f"The transform {name} is not supported: aios-ray prepares data for supervised fine-tuning only. "
@@ -142,7 +148,7 @@ def _check_name(name: str) -> None:
 
 
 def _check_arguments(name: str, given: Mapping[str, Any]) -> None:
-    known = _KNOWN[name].arguments
+    known = _TRANSFORMS[name].arguments
     if "max_seq_length" in known and "max_seq_length" not in given:
         raise WrongCall(f"{name} needs max_seq_length. Add it to its entry in transform_fn_args.")
     for argument, value in given.items():

@@ -16,7 +16,7 @@ import pytest
 
 from aios_ray import dataset_transformation as api
 from aios_ray.dataset_transformation import TokenizerConfig, _table
-from aios_ray.dataset_transformation._mixer import Entry
+from aios_ray.dataset_transformation._mixer import MixerEntry
 from aios_ray.dataset_transformation._transforms import read_transforms
 from aios_ray.errors import AiosError
 from aios_ray.tokenization.engine import Engine
@@ -82,7 +82,7 @@ def test_the_result_is_a_memory_mapped_dataset(call):
     assert sorted(dataset.shuffle(seed=1).filter(lambda row: row["id"] < 3)["index"]) == [0, 1, 2]
 
 
-def test_amounts_are_whole_repeats_and_then_a_seeded_draw_before_any_filter(call, monkeypatch):
+def test_amounts_are_whole_repeats_and_then_a_seeded_subsample_before_any_filter(call, monkeypatch):
     monkeypatch.setattr(_table, "_BATCH_ROWS", 3)
     lengths = [len(ids) for ids in call()[0]["input_ids"]]
     transforms = {TRUNCATING: {"max_seq_length": 4096}, "sft_filter_v1": {"max_token_length": lengths[14]}}
@@ -92,8 +92,8 @@ def test_amounts_are_whole_repeats_and_then_a_seeded_draw_before_any_filter(call
         dataset_config_seed=7,
         drop_dataset_source=False,
     )
-    drawn = [np.random.RandomState(7).choice(20, count, replace=False).tolist() for count in (10, 12)]
-    expected = [n for n in [*range(20), *range(20), *drawn[0], *drawn[1]] if n <= 14]
+    subsamples = [np.random.RandomState(7).choice(20, count, replace=False).tolist() for count in (10, 12)]
+    expected = [n for n in [*range(20), *range(20), *subsamples[0], *subsamples[1]] if n <= 14]
     assert list(dataset["id"]) == expected
     assert [len(ids) for ids in dataset["input_ids"]] == [lengths[n] for n in expected]
     assert set(dataset["dataset_source"]) == {"data.jsonl"}
@@ -129,7 +129,7 @@ def test_a_folder_is_read_in_place(call, tmp_path):
 )
 def test_a_bare_name_is_on_the_hub(name, path):
     transforms = read_transforms([TRUNCATING], [{"max_seq_length": 8}], "messages")
-    assert Entry(name, "train", 1.0).source(transforms).path == path
+    assert MixerEntry(name, "train", 1.0).source(transforms).path == path
 
 
 def test_a_count_of_one_is_warned_of_also_on_a_hit(call, capsys):
@@ -148,7 +148,7 @@ def test_another_amount_length_or_seed_tokenizes_nothing(call, monkeypatch):
     assert [row["input_ids"] for row in cut] == [whole[n]["input_ids"][:30] for n in cut["id"]]
 
 
-def test_a_changed_file_is_a_miss_and_a_cut_table_is_made_again(call, tmp_path):
+def test_a_changed_file_is_a_miss_and_a_truncated_table_is_rebuilt(call, tmp_path):
     [table] = call()[0].cache_files
     os.truncate(table["filename"], 100)
     assert len(call()[0]) == 20

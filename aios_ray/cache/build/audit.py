@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from aios_ray import console
-from aios_ray.cache.build.sharding import SourceShards
+from aios_ray.cache.build.request import DatasetRequest
 from aios_ray.cache.mixing.mixer import Amount, Mixer
 from aios_ray.cache.mixing.shard_stats import CUT_ANSWER, ShardStats
-from aios_ray.cache.read.provenance import describe
+from aios_ray.cache.mixing.source_shards import SourceShards
+from aios_ray.cache.read.provenance import describe_location
 
 _DUPLICATE = "duplicate"
 
@@ -31,49 +32,53 @@ _WARNINGS = {
 }
 
 
-def audit(mixer: Mixer, sources: Sequence[SourceShards], amounts: Sequence[Amount]) -> dict[str, Any]:
-    """The `audit` and `warnings` of the statistics. A row that an amount repeats counts once."""
-    surveys = [
-        (source, position, survey)
+def audit(
+    request: DatasetRequest, mixer: Mixer, sources: Sequence[SourceShards], amounts: Sequence[Amount]
+) -> dict[str, Any]:
+    """Return the `audit` and `warnings` of the statistics. A row that an amount repeats counts once."""
+    shard_stats = [
+        (source, position, stats)
         for source, amount in zip(sources, amounts, strict=True)
-        for position, survey in enumerate(source.surveys if amount.passes else amount.drawn)
+        for position, stats in enumerate(source.stats if amount.passes else amount.partial_stats)
     ]
-    parts = mixer.request.parts
-    found: dict[str, dict[str, Any]] = {}
-    for source, position, survey in surveys:
-        for kind, (rows, spot) in survey.findings.items():
-            if kind not in found:
-                found[kind] = {
+    findings: dict[str, dict[str, Any]] = {}
+    for source, position, stats in shard_stats:
+        for kind, (rows, location) in stats.findings.items():
+            if kind not in findings:
+                findings[kind] = {
                     "rows": 0,
-                    "example": describe(source.files, source.shards[position], spot, parts),
+                    "example": describe_location(
+                        source.files, source.shards[position], location, request.parts
+                    ),
                 }
-            found[kind]["rows"] += rows
-    if duplicates := _duplicates(mixer, surveys):
-        found[_DUPLICATE] = duplicates
-    return {"audit": found, "warnings": audit_warnings(found)}
+            findings[kind]["rows"] += rows
+    if duplicates := _find_duplicates(request, mixer, shard_stats):
+        findings[_DUPLICATE] = duplicates
+    return {"audit": findings, "warnings": audit_warnings(findings)}
 
 
-def audit_warnings(found: dict[str, dict[str, Any]]) -> list[str]:
+def audit_warnings(findings: dict[str, dict[str, Any]]) -> list[str]:
     return [
         text.format(
             rows=("about " if finding.get("estimated") else "") + console.count(finding["rows"], "row")
         )
         + f" Example: {finding['example']}."
         for kind, text in _WARNINGS.items()
-        if (finding := found.get(kind))
+        if (finding := findings.get(kind))
     ]
 
 
-def _duplicates(
-    mixer: Mixer, surveys: Sequence[tuple[SourceShards, int, ShardStats]]
+def _find_duplicates(
+    request: DatasetRequest, mixer: Mixer, shard_stats: Sequence[tuple[SourceShards, int, ShardStats]]
 ) -> dict[str, Any] | None:
-    hashes = np.sort(np.frombuffer(b"".join(survey.hashes for _, _, survey in surveys), np.uint64))
+    """Return the finding for repeated content, if any. From a share of the hashes, it is an estimate."""
+    hashes = np.sort(np.frombuffer(b"".join(stats.hashes for _, _, stats in shard_stats), np.uint64))
     repeated = hashes[1:][hashes[1:] == hashes[:-1]]
     if not len(repeated):
         return None
     source, position, _ = next(
-        s for s in reversed(surveys) if repeated[0] in np.frombuffer(s[2].hashes, np.uint64)
+        s for s in reversed(shard_stats) if repeated[0] in np.frombuffer(s[2].hashes, np.uint64)
     )
-    spot, share = mixer.find(source, position, int(repeated[0])), mixer.request.choice.counted_share
-    example = describe(source.files, source.shards[position], spot, mixer.request.parts)
-    return {"rows": len(repeated) * share, "example": example, "estimated": share > 1}
+    location, modulus = mixer.locate(source, position, int(repeated[0])), request.choice.hash_modulus
+    example = describe_location(source.files, source.shards[position], location, request.parts)
+    return {"rows": len(repeated) * modulus, "example": example, "estimated": modulus > 1}

@@ -1,4 +1,4 @@
-"""Building a dataset: the tokenizer, the shards, the quotas, and last of all the manifest."""
+"""Building a dataset: the tokenizer, the shards, each shard's row counts, and last of all the manifest."""
 
 import json
 from typing import Any
@@ -6,25 +6,25 @@ from typing import Any
 from aios_ray.cache.build.audit import audit
 from aios_ray.cache.build.request import DatasetRequest
 from aios_ray.cache.build.sharding import ShardCounts, make_shards
-from aios_ray.cache.build.statistics import check_source, reading_of, statistics_of
+from aios_ray.cache.build.statistics import check_source, source_statistics, statistics_of
 from aios_ray.cache.format import checksums, keys
 from aios_ray.cache.format.bundles import ensuring_bundle
+from aios_ray.cache.format.keys import SELECTION_VERSION
 from aios_ray.cache.format.manifest import (
     HELD_OUT,
     MANIFEST_FORMAT,
     STATISTICS,
     TOKENIZER,
+    DatasetFileEntry,
     Manifest,
     SourceEntry,
-    Stored,
+    list_files,
     manifest_key,
     require_manifest,
     stamp_of,
 )
 from aios_ray.cache.format.shard import damaged
-from aios_ray.cache.maintenance.health import listing
 from aios_ray.cache.mixing.mixer import Mixer
-from aios_ray.cache.mixing.selection import SELECTION_VERSION
 from aios_ray.storage import Storage
 from aios_ray.tasks import GatedRunner, TaskRunner
 
@@ -36,28 +36,32 @@ def build(
     runner: TaskRunner,
     status: dict[str, Any],
 ) -> tuple[Manifest, ShardCounts]:
-    """The caller holds the dataset's lease, and `status` is what that lease shows to those who wait."""
+    """Build the requested dataset, and return its manifest and shard counts.
+
+    The caller holds the dataset's lease, and `status` is what that lease shows to those who wait.
+    """
     with ensuring_bundle(request.storage, request.tokenizer) as stored_bundle:
         # Resolving the tokenizer and starting workers each take seconds, so they go on side by side.
-        sources, tally = make_shards(request, sentinel, GatedRunner(runner, stored_bundle), status)
+        sources, counts = make_shards(request, sentinel, GatedRunner(runner, stored_bundle), status)
         bundle = stored_bundle()
 
-    status["doing"] = "choosing rows"
-    mixer = Mixer(request, sentinel, runner)
-    for source in sources:
+    status["doing"] = "selecting rows"
+    mixer = Mixer(request.storage, sentinel, runner, request.choice, request.seed)
+    pairs = list(zip(request.sources, sources, strict=True))
+    for requested, source in pairs:
         mixer.apply_limit(source)
         # Also before the hold-out, which would only say that there are too few rows, and not why.
-        check_source(reading_of(request, source), max_bad_fraction)
+        check_source(source_statistics(request, requested, source), max_bad_fraction)
     held_out = mixer.hold_out(sources)
-    readings = [reading_of(request, source) for source in sources]
-    for reading in readings:
-        check_source(reading, max_bad_fraction)
+    per_source = [source_statistics(request, requested, source) for requested, source in pairs]
+    for entry in per_source:
+        check_source(entry, max_bad_fraction)
     amounts = [mixer.take_amount(source) for source in sources]
-    statistics = statistics_of(request, sources, readings, amounts, bundle.facts.template_sha256)
-    statistics |= audit(mixer, sources, amounts)
+    statistics = statistics_of(request, sources, per_source, amounts, bundle.facts.template_sha256)
+    statistics |= audit(request, mixer, sources, amounts)
 
     files = {f"{TOKENIZER}/{name}": data for name, data in bundle.files.items()}
-    files[STATISTICS] = statistics_file(statistics)
+    files[STATISTICS] = encode_statistics(statistics)
     if len(held_out):
         files[HELD_OUT] = held_out.tobytes()
     manifest = Manifest(
@@ -71,8 +75,8 @@ def build(
         statistics=statistics,
         sources=[
             SourceEntry(
-                s.listed.settings.model_dump(exclude_defaults=True),
-                s.listed.recipe,
+                s.settings.model_dump(exclude_defaults=True),
+                s.recipe,
                 s.files,
                 s.shards,
                 a.passes,
@@ -81,17 +85,18 @@ def build(
         ],
         files={},
     )
-    return _commit(request.storage, manifest, files), tally
+    return _commit(request.storage, manifest, files), counts
 
 
-def statistics_file(statistics: dict[str, Any]) -> bytes:
+def encode_statistics(statistics: dict[str, Any]) -> bytes:
     return json.dumps(statistics, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def _commit(storage: Storage, manifest: Manifest, files: dict[str, bytes]) -> Manifest:
+    """Write the dataset's files and then its manifest. Return another builder's if that came first."""
     for name, data in files.items():
         storage.put(f"{manifest.folder}/{name}", data)
-    stored = listing(storage, manifest)
+    stored = list_files(storage, manifest)
     for source in manifest.sources:
         recipe_name = source.recipe.name
         for shard in source.shards:
@@ -99,7 +104,9 @@ def _commit(storage: Storage, manifest: Manifest, files: dict[str, bytes]) -> Ma
                 raise damaged(storage.url(key), "was removed during the build")
             shard.size, shard.stamp = entry.size, stamp_of(entry)
     for name, data in files.items():
-        manifest.files[name] = Stored(checksums.checksum(data), stamp_of(stored[f"{manifest.folder}/{name}"]))
+        manifest.files[name] = DatasetFileEntry(
+            checksums.checksum(data), stamp_of(stored[f"{manifest.folder}/{name}"])
+        )
     if storage.create(manifest_key(manifest.key), manifest.encoded()):
         return manifest
     return require_manifest(storage, manifest.key)

@@ -15,6 +15,7 @@ _BY_CONTENT = {"tokenizer": "the tokenizer's files changed", "template": "templa
 
 
 def explain_miss(request: DatasetRequest) -> str:
+    """Return a sentence on how the request differs from the most similar stored dataset."""
     nearest = _nearest(request)
     if nearest is None:
         return "No stored dataset is like this one."
@@ -30,34 +31,37 @@ def explain_miss(request: DatasetRequest) -> str:
 
 
 def _nearest(request: DatasetRequest) -> Manifest | None:
-    """Among the newest datasets, by their small statistics. Only the winner's manifest is read."""
+    """Return the most similar of the newest datasets, judged by their small statistics files."""
     entries = [entry for entry in request.storage.entries("datasets") if entry.key.endswith(f"/{MANIFEST}")]
     scored = []
     for entry in sorted(entries, key=lambda entry: -entry.modified)[:_COMPARED_DATASETS]:
-        # Damage is `verify`'s to tell.
+        # A damaged dataset is skipped: `aios cache verify` reports it.
         with suppress(AiosError, ValueError, KeyError, TypeError, AttributeError):
             statistics = json.loads(request.storage.get(entry.key.removesuffix(MANIFEST) + STATISTICS))
-            scored.append((_likeness(request, statistics), entry.modified, entry.key.split("/")[1]))
+            scored.append((_similarity(request, statistics), entry.modified, entry.key.split("/")[1]))
     if scored and max(scored)[0][0]:
         with suppress(AiosError):
             return load_manifest(request.storage, max(scored)[2])
     return None
 
 
-def _likeness(request: DatasetRequest, statistics: dict[str, Any]) -> tuple[int, int]:
-    """How many sources are the same by name or by content; then how little else differs."""
+def _similarity(request: DatasetRequest, statistics: dict[str, Any]) -> tuple[int, int]:
+    """Score a dataset: first by the sources that match in name or content, then by equal settings."""
     theirs = statistics["sources"]
     shared = sum(
-        any(s.settings.path == t["name"] or s.content == t["content"] for t in theirs)
+        any(s.settings.path == t["name"] or s.content_digest == t["content"] for t in theirs)
         for s in request.sources
     )
     alike = sum(statistics["settings"].get(name) == value for name, value in request.settings.items())
     for source, other in zip(request.sources, theirs, strict=False):
-        alike += (source.content == other["content"]) + (keys.amount_of(source.settings) == other["amount"])
+        alike += (source.content_digest == other["content"]) + (
+            keys.amount_of(source.settings) == other["amount"]
+        )
     return shared, alike - abs(len(theirs) - len(request.sources))
 
 
 def _source_changes(request: DatasetRequest, nearest: Manifest) -> list[str]:
+    """List how the request's sources differ from those of `nearest`."""
     reasons = []
     if len(request.sources) != len(nearest.sources):
         reasons.append(f"{console.count(len(request.sources), 'source')} in place of {len(nearest.sources)}")
@@ -69,24 +73,22 @@ def _source_changes(request: DatasetRequest, nearest: Manifest) -> list[str]:
                 reasons.append(f"the amount, limit or hold-out of {source.settings.path} changed")
             if source.recipe.reader != entry.recipe.reader:
                 reasons.append(f"the way of reading {source.settings.path} changed")
-    if {s.content for s in request.sources} == {s["content"] for s in nearest.statistics["sources"]}:
+    if {s.content_digest for s in request.sources} == {s["content"] for s in nearest.statistics["sources"]}:
         return reasons
     stored = {file.identity for source in nearest.sources for file in source.files}
     files = {part.name: part for part in request.parts.values()}.values()
     noun = "block" if all(part.file.format == "block" for part in files) else "file"
     if new := sum(part.identity not in stored for part in files):
-        shards = request.stored()
-        lacking = {
+        stored_pieces = request.stored_pieces()
+        to_tokenize = {
             part.name
             for source in request.sources
-            for name, piece in zip(source.names, source.pieces, strict=True)
-            if name not in shards
+            for name, piece in zip(source.shard_names, source.pieces, strict=True)
+            if name not in stored_pieces
             for part in piece.parts
         }
-        verb = "is" if new == 1 else "are"
-        reasons.append(
-            f"{new:,} of {console.count(len(files), noun)} {verb} new; {len(files) - len(lacking):,} reused"
-        )
+        verb, reused = "is" if new == 1 else "are", len(files) - len(to_tokenize)
+        reasons.append(f"{new:,} of {console.count(len(files), noun)} {verb} new; {reused:,} reused")
     elif gone := len(stored - {part.identity for part in files}):
         reasons.append(f"{console.count(gone, noun)} fewer")
     return reasons

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from aios_ray import console
-from aios_ray.cache.build.request import DatasetRequest, ListedSource
+from aios_ray.cache.build.request import DatasetRequest, RequestedSource
 from aios_ray.cache.build.tokenize_task import chunks_of, tokenized
 from aios_ray.cache.format import keys
 from aios_ray.cache.format.bundles import load_bundle
@@ -17,35 +17,38 @@ from aios_ray.tokenization.engine import Engine
 from aios_ray.tokenization.tokenizer.resolve import resolve
 
 _COUNTS = ("samples", "bad", "rows", "tokens", "trained_tokens")
-_TRIED_PIECES = 3
-_TRIED_SAMPLES = 2000
+_SAMPLED_PIECES = 3
+_SAMPLES_PER_PIECE = 2000
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """The work that a build has left, and the size of its dataset."""
+
     pieces_stored: int
     pieces_left: int
     bytes_left: int
     rows: int
     tokens: int
     trained_tokens: int
-    """These three are estimates, from a few pieces of each source."""
+    """`rows`, `tokens` and `trained_tokens` are estimates, from a few pieces of each source."""
 
 
 def forecast(request: DatasetRequest, max_bad_fraction: float) -> Forecast:
-    stored, trial = request.stored(), _Trial(request)
+    """Estimate the build of a request, and warn of each source that will probably stop it."""
+    stored, estimator = request.stored_pieces(), _Estimator(request)
     totals: Counter[str] = Counter()
     left: dict[str, float] = {}
     for source in request.sources:
-        expected = trial.expect(source)
+        expected = estimator.estimate(source)
         settings, size = source.settings, sum(piece.size for piece in source.pieces)
-        read = min(1, settings.limit / max(expected["samples"], 1)) if settings.limit else 1
+        share_read = min(1, settings.limit / max(expected["samples"], 1)) if settings.limit else 1
         offset = 0
-        for name, piece in zip(source.names, source.pieces, strict=True):
-            if name not in stored and offset <= read * size:
+        for name, piece in zip(source.shard_names, source.pieces, strict=True):
+            if name not in stored and offset <= share_read * size:
                 left[name] = piece.size
             offset += piece.size
-        rows = max(expected["rows"] * read - settings.eval_rows, 0)
+        rows = max(expected["rows"] * share_read - settings.eval_rows, 0)
         if expected["bad"] > max_bad_fraction * expected["samples"] or not rows:
             console.warn(
                 f"{settings.path} will probably stop the job: of about {expected['samples']:,.0f} samples, "
@@ -57,42 +60,43 @@ def forecast(request: DatasetRequest, max_bad_fraction: float) -> Forecast:
         else:
             share = (settings.rows or rows * (settings.fraction or 1)) / max(expected["rows"], 1)
         totals.update({name: round(expected[name] * share) for name in ("rows", "tokens", "trained_tokens")})
-    names = {name for source in request.sources for name in source.names}
+    names = {name for source in request.sources for name in source.shard_names}
     return Forecast(len(names & stored), len(left), int(sum(left.values())), **totals)
 
 
-class _Trial:
-    """Surveys a few pieces: their stored shards, or some of their samples tokenized in memory."""
+class _Estimator:
+    """Extrapolates from a few pieces: from their stored shards, or from some samples tokenized in memory."""
 
     def __init__(self, request: DatasetRequest) -> None:
         self._request = request
         self._engine: Engine | None = None
 
-    def expect(self, source: ListedSource) -> dict[str, float]:
-        pairs: Sequence[tuple[str, Piece]] = list(zip(source.names, source.pieces, strict=True))
-        tried = pairs[:: -(-len(pairs) // _TRIED_PIECES) or 1]
-        counts = [self._piece(source.recipe, name, piece) for name, piece in tried]
-        scale = sum(piece.size for piece in source.pieces) / max(sum(piece.size for _, piece in tried), 1)
+    def estimate(self, source: RequestedSource) -> dict[str, float]:
+        """Return the expected `_COUNTS` of the whole source."""
+        pairs: Sequence[tuple[str, Piece]] = list(zip(source.shard_names, source.pieces, strict=True))
+        sampled = pairs[:: -(-len(pairs) // _SAMPLED_PIECES) or 1]
+        counts = [self._estimate_piece(source.recipe, name, piece) for name, piece in sampled]
+        scale = sum(piece.size for piece in source.pieces) / max(sum(piece.size for _, piece in sampled), 1)
         return {name: scale * sum(c[name] for c in counts) for name in _COUNTS}
 
-    def _piece(self, recipe: keys.Recipe, name: str, piece: Piece) -> dict[str, float]:
+    def _estimate_piece(self, recipe: keys.Recipe, name: str, piece: Piece) -> dict[str, float]:
         storage, key = self._request.storage, keys.shard_key(recipe.name, name)
         with suppress(DamagedShard):
             shard = Shard.decoded(storage.find(key), storage.url(key), name, tokens=False)
             if shard.header.units is not None:
-                return self._counts(shard, 1)
+                return self._scaled_counts(shard, 1)
         if self._engine is None:
             bundle = load_bundle(storage, recipe.tokenizer) or resolve(self._request.tokenizer)
             self._engine = Engine(bundle, recipe.train_on, fast=recipe.engine == "auto")
         chunk = next(chunks_of(piece, recipe))
-        every = len(chunk.samples) // _TRIED_SAMPLES + 1
-        some = chunk._replace(samples=chunk.samples[::every], places=chunk.places[::every])
+        stride = len(chunk.samples) // _SAMPLES_PER_PIECE + 1
+        subset = chunk._replace(samples=chunk.samples[::stride], places=chunk.places[::stride])
         chunks = 1 if chunk.units is not None else max(piece.size / chunk.characters, 1)
-        return self._counts(
-            tokenized(self._engine, some, name, piece),
-            chunks * len(chunk.samples) / max(len(some.samples), 1),
+        return self._scaled_counts(
+            tokenized(self._engine, subset, name, piece),
+            chunks * len(chunk.samples) / max(len(subset.samples), 1),
         )
 
-    def _counts(self, shard: Shard, scale: float) -> dict[str, float]:
-        found = stats_of(shard, self._request.choice)
-        return {name: scale * getattr(found, name) for name in _COUNTS}
+    def _scaled_counts(self, shard: Shard, scale: float) -> dict[str, float]:
+        stats = stats_of(shard, self._request.choice)
+        return {name: scale * getattr(stats, name) for name in _COUNTS}

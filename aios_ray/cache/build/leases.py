@@ -1,4 +1,15 @@
-"""Leases on cache work. They save duplicate work and hold off `gc`; correctness does not rest on them."""
+"""Leases on cache work. They save duplicate work and hold off `gc`; correctness does not rest on them.
+
+A build reuses shards that no manifest names yet, and to `gc` those look like garbage. So each side writes
+first and reads second:
+
+    builder: write a needs file   then  look for gc's lease, and wait until it is free
+    gc:      take gc's lease      then  read all needs files, and spare what they name
+
+Whichever writes second sees the other. If the builder was first, `gc` spares its shards. If `gc` was first,
+the builder starts when it has ended, and tokenizes again whatever it removed. A hit likewise writes the
+dataset's `last_used` file and waits for `gc`, and only then checks that its files are there.
+"""
 
 import re
 import time
@@ -22,13 +33,13 @@ _LEASE_FILE = re.compile(rf"{LEASES}/({keys.NAME})/(\d+|needs-{keys.NAME})\.json
 _NOTE_SECONDS = 5.0
 
 
-class Needs(msgspec.Struct, frozen=True):
-    """What a running build will name in its manifest."""
+class BuildNeeds(msgspec.Struct, frozen=True):
+    """The content of a needs file: what a running build will name in its manifest."""
 
     dataset: str
     tokenizer: str
     pieces: list[str]
-    """The name of each one's first shard."""
+    """The name of each piece's first shard."""
 
 
 @contextmanager
@@ -52,14 +63,13 @@ def holding(storage: Storage, name: str, status: dict[str, Any] | None = None) -
 def building(
     storage: Storage, dataset: str, tokenizer: str, pieces: Iterable[str], status: dict[str, Any]
 ) -> Iterator[str]:
-    """Be the one builder of `dataset`, safe from `gc`. Gives the key of a file that this process just wrote.
+    """Hold the dataset's lease, and protect the files that it needs from `gc`.
 
-    A builder says what it needs and then looks for a running `gc`; `gc` takes its lease and then reads
-    all needs. Whichever is second sees the other.
+    Yield the key of the needs file, which also serves as the workers' sentinel.
     """
     with holding(storage, dataset, status):
         key = f"{LEASES}/{dataset}/needs-{uuid.uuid4().hex}.json"
-        storage.put(key, msgspec.json.encode(Needs(dataset, tokenizer, list(pieces))))
+        storage.put(key, msgspec.json.encode(BuildNeeds(dataset, tokenizer, list(pieces))))
         try:
             wait_for_gc(storage)
             yield key
@@ -69,14 +79,14 @@ def building(
 
 
 def wait_for_gc(storage: Storage) -> None:
-    """A `gc` that is running decided what to remove before the caller said what it needs."""
+    """Wait until no `gc` is running, since one may have decided what to remove before the caller wrote."""
     if any(storage.entries(f"{LEASES}/{GC}")):
         with holding(storage, GC, {"doing": "starting"}):
             pass
 
 
-def running_builds(storage: Storage, now: float) -> tuple[list[Needs], list[Entry]]:
-    """What the live builders need, and the files that dead ones left."""
+def running_builds(storage: Storage, now: float) -> tuple[list[BuildNeeds], list[Entry]]:
+    """Return what the live builders need, and the lease files that dead ones left."""
     files = [
         (match, entry) for entry in storage.entries(LEASES) if (match := _LEASE_FILE.fullmatch(entry.key))
     ]
@@ -87,7 +97,7 @@ def running_builds(storage: Storage, now: float) -> tuple[list[Needs], list[Entr
     for match, entry in files:
         if match[1] in live and not match[2].isdecimal() and (data := storage.find(entry.key)):
             try:
-                needs.append(msgspec.json.decode(data, type=Needs))
+                needs.append(msgspec.json.decode(data, type=BuildNeeds))
             except msgspec.DecodeError:
                 raise AiosError(
                     f"{storage.url(entry.key)} does not say what its build needs. Try again when that ends."

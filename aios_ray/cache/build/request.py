@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from aios_ray.cache.format import keys
+from aios_ray.cache.format.keys import LengthRule
 from aios_ray.cache.format.manifest import DamagedManifest, Manifest, load_manifest
-from aios_ray.cache.mixing.selection import Choice, LengthRule
+from aios_ray.cache.mixing.selection import Choice
 from aios_ray.cache.read.provenance import parts_by_name
 from aios_ray.job import Job, Source
 from aios_ray.sources import Part, Piece, list_pieces, reader_options
@@ -17,43 +18,48 @@ from aios_ray.tasks import IN_PROCESS, TaskRunner
 from aios_ray.tokenization.tokenized import TRANSFORM_VERSION
 from aios_ray.tokenization.tokenizer.spec import TokenizerSpec, find_tokenizer
 
-_COUNTED_BYTES = 512 << 20
+_EXACT_DUPLICATES_BYTES = 512 << 20
 """Beyond this much input, duplicates are counted among a share of the hashes, so that memory stays flat."""
 
 
 @dataclass(frozen=True)
-class ListedSource:
+class RequestedSource:
+    """One source of a request: its settings, its recipe, and the pieces that its files are cut into."""
+
     settings: Source
     recipe: keys.Recipe
     pieces: list[Piece]
 
     @cached_property
-    def names(self) -> list[str]:
+    def shard_names(self) -> list[str]:
+        """The name of each piece's first shard."""
         return keys.shard_names(self.recipe, self.pieces)
 
     @cached_property
-    def content(self) -> str:
+    def content_digest(self) -> str:
         """A digest of the raw data alone."""
         return keys.digest([piece.identity for piece in self.pieces])
 
 
 @dataclass(frozen=True)
 class DatasetRequest:
+    """All that decides a dataset's key, and the storage to find or build it in."""
+
     storage: Storage
     tokenizer: TokenizerSpec
-    sources: list[ListedSource]
+    sources: list[RequestedSource]
     rule: LengthRule
     seed: int
 
     @cached_property
     def key(self) -> str:
         return keys.dataset_key(
-            [(source.names, source.settings) for source in self.sources], self.seed, self.rule
+            [(source.shard_names, source.settings) for source in self.sources], self.seed, self.rule
         )
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What enters the key beside the sources, by the names that explain a miss."""
+        """The settings that enter the key beside the sources, under the names that explain a miss."""
         recipe = self.sources[0].recipe
         return {
             **self.tokenizer.content,
@@ -67,28 +73,28 @@ class DatasetRequest:
 
     @cached_property
     def choice(self) -> Choice:
-        """All rows of a shard under the length rule."""
+        """The selection of all of a shard's rows under the length rule."""
         size = sum(piece.size for s in self.sources if not s.settings.limit for piece in s.pieces)
-        return Choice(self.rule, counted_share=size // _COUNTED_BYTES + 1)
+        return Choice(self.rule, hash_modulus=size // _EXACT_DUPLICATES_BYTES + 1)
 
     @cached_property
     def parts(self) -> dict[str, Part]:
         return parts_by_name(piece for source in self.sources for piece in source.pieces)
 
     def warn_of_absent_columns(self) -> None:
-        """It reads some data, so it is not for a hit."""
+        """Warn of mapped columns that a source lacks. This reads data, so a hit does not call it."""
         for source in self.sources:
             warn_of_absent_columns(source.settings, source.pieces[0])
 
     def stored_manifest(self) -> Manifest | None:
-        """A damaged one counts as a miss."""
+        """Return the dataset's manifest, or None if it is missing or damaged."""
         try:
             return load_manifest(self.storage, self.key)
         except DamagedManifest:
             return None
 
-    def stored(self) -> set[str]:
-        """The names of the pieces whose first shard is in the storage."""
+    def stored_pieces(self) -> set[str]:
+        """Return the name of each piece's first shard, of those that the storage has for these recipes."""
         return {
             match[1]
             for recipe in {source.recipe.name for source in self.sources}
@@ -98,12 +104,13 @@ class DatasetRequest:
 
 
 def request_of(job: Job, runner: TaskRunner = IN_PROCESS, dry_run: bool = False) -> DatasetRequest:
+    """List the job's sources and find its tokenizer. This makes missing blocks, unless `dry_run`."""
     # The tokenizer comes first: a wrong name should stop the job before any file is moved into blocks.
     trusted = bool(job.model and job.model.trust_remote_code)
     tokenizer = find_tokenizer(*job.tokenizer_origin, job.tokenizer, trusted)
     data = job.data
 
-    def listed(source: Source) -> ListedSource:
+    def list_source(source: Source) -> RequestedSource:
         reader, engine = reader_options(source), job.tokenizer.engine
         pieces = list_pieces(
             source,
@@ -112,12 +119,14 @@ def request_of(job: Job, runner: TaskRunner = IN_PROCESS, dry_run: bool = False)
             storage=job.storage,
             runner=runner,
         )
-        return ListedSource(
+        return RequestedSource(
             source, keys.Recipe(tokenizer.digest, reader, data.train_on, engine, TRANSFORM_VERSION), pieces
         )
 
     # Directories first, since making their blocks moves files that another source may name.
-    directories = {n: listed(source) for n, source in enumerate(data.sources) if Path(source.path).is_dir()}
-    sources = [directories.get(n) or listed(source) for n, source in enumerate(data.sources)]
+    directories = {
+        n: list_source(source) for n, source in enumerate(data.sources) if Path(source.path).is_dir()
+    }
+    sources = [directories.get(n) or list_source(source) for n, source in enumerate(data.sources)]
     rule = LengthRule(data.max_seq_length, data.overlong)
     return DatasetRequest(open_storage(job.storage), tokenizer, sources, rule, data.seed)

@@ -11,13 +11,13 @@ from aios_ray.tokenization.tokenizer.spec import TokenizerSpec
 
 
 def load_bundle(storage: Storage, digest: str) -> Bundle | None:
-    """None if it is missing or damaged."""
+    """Return the stored bundle, or None if it is missing or damaged."""
     data = storage.find(keys.bundle_key(digest))
     return Bundle.unpacked(data) if data and checksums.is_intact(data) else None
 
 
 def store_bundle(storage: Storage, digest: str, bundle: Bundle) -> Bundle:
-    """Returns the bundle that is stored now, which is another builder's if that one came first."""
+    """Store `bundle` unless another builder came first, and return the one that is stored now."""
     data = checksums.fill_in(bundle.packed(comment=checksums.PLACEHOLDER))
     if not storage.create(keys.bundle_key(digest), data):
         if first := load_bundle(storage, digest):
@@ -27,13 +27,14 @@ def store_bundle(storage: Storage, digest: str, bundle: Bundle) -> Bundle:
 
 
 def ensure_bundle(storage: Storage, spec: TokenizerSpec) -> Bundle:
+    """Return the tokenizer's stored bundle, resolving and storing it first if there is none."""
     with ensuring_bundle(storage, spec) as bundle:
         return bundle()
 
 
 @contextmanager
 def ensuring_bundle(storage: Storage, spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
-    """Gives a function that waits until the bundle is in the storage, and returns it."""
+    """Start `ensure_bundle` in the background, and yield a function that waits for its result."""
     if stored := load_bundle(storage, spec.digest):
         yield lambda: stored
         return

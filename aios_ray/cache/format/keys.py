@@ -8,11 +8,13 @@ from typing import Any
 
 import msgspec
 
-from aios_ray.cache.mixing.selection import SELECTION_VERSION, LengthRule
 from aios_ray.job import Source
-from aios_ray.job.data import TrainOn
+from aios_ray.job.data import Overlong, TrainOn
 from aios_ray.job.source import AMOUNTS
 from aios_ray.sources import Piece
+
+SELECTION_VERSION = 1
+"""Part of every dataset's key. Raise it with any change in `mixing/` that selects other rows."""
 
 NAME = "[0-9a-f]{32}"
 SHARD_KEY = re.compile(rf"shards/{NAME}/({NAME})(-\d+)?\.parquet")
@@ -20,11 +22,15 @@ BUNDLE_KEY = re.compile(rf"tokenizers/({NAME})\.zip")
 
 
 def digest(value: Any) -> str:
+    """Hash a value's JSON form into a name of 32 hex digits."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]
 
 
 class Recipe(msgspec.Struct, frozen=True):
-    """All that decides how a sample becomes tokens. Each `name` is hashed, so it outlives its attribute's."""
+    """All that decides how a sample becomes tokens.
+
+    The field names are hashed. Each is spelled out, so that renaming an attribute changes no key.
+    """
 
     tokenizer: str = msgspec.field(name="tokenizer")
     """The digest of the tokenizer's files, the template, its arguments, `add_bos` and the reserved slots."""
@@ -38,28 +44,37 @@ class Recipe(msgspec.Struct, frozen=True):
         return digest(self)
 
 
+class LengthRule(msgspec.Struct, frozen=True):
+    """The longest row, and what happens to a longer sample. As in `Recipe`, the field names are hashed."""
+
+    max_seq_length: int = msgspec.field(name="max_seq_length")
+    overlong: Overlong = msgspec.field(name="overlong")
+
+
 def shard_names(recipe: Recipe, pieces: Sequence[Piece]) -> list[str]:
-    """The name of each piece's first shard. A piece too large for one goes on in `<name>-1`, `<name>-2`..."""
+    """Return the name of each piece's first shard. A large piece goes on in `<name>-1`, `<name>-2`..."""
     recipe_name = recipe.name
     return [hashlib.sha256(f"{recipe_name} {piece.identity}".encode()).hexdigest()[:32] for piece in pieces]
 
 
 def numbered(name: str, number: int) -> str:
+    """Return the name of shard `number` of the piece whose first shard is `name`."""
     return f"{name}-{number}" if number else name
 
 
 def first_of(name: str) -> str:
+    """Return the name of the first shard of the piece that shard `name` belongs to."""
     return name.partition("-")[0]
 
 
 def amount_of(source: Source) -> dict[str, float]:
-    """The settings that choose among a source's rows."""
+    """Return the settings that select among a source's rows, without those that have no effect."""
     amount = source.model_dump(include={*AMOUNTS, "limit", "eval_rows"})
     return {name: value for name, value in amount.items() if value and (name, value) != ("fraction", 1)}
 
 
 def dataset_key(sources: Sequence[tuple[Sequence[str], Source]], seed: int, rule: LengthRule) -> str:
-    """`sources` has the shard names and the settings of each source."""
+    """Return a dataset's key. `sources` has the shard names and the settings of each source."""
     amounts = [[names, json.dumps(amount_of(source), sort_keys=True)] for names, source in sources]
     return digest([amounts, seed, rule, SELECTION_VERSION])
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from aios_ray.cache.format import checksums, keys
-from aios_ray.cache.mixing.selection import SELECTION_VERSION, LengthRule
+from aios_ray.cache.format.keys import SELECTION_VERSION, LengthRule
 from aios_ray.errors import AiosError, UsageError, refuse_newer
 from aios_ray.storage import Entry, Storage
 from aios_ray.tokenization.tokenizer.bundle import Facts
@@ -27,7 +27,7 @@ FileName = Annotated[str, msgspec.Meta(pattern=rf"\A({TOKENIZER}/)?\w[\w.-]*\Z")
 
 
 class DamagedManifest(AiosError):
-    pass
+    """A manifest exists, but is not what was stored."""
 
 
 class Count(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -36,43 +36,54 @@ class Count(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class ShardEntry(msgspec.Struct, omit_defaults=True, gc=False):
+    """One shard of a source, and how many rows it gives to the dataset."""
+
     name: ShardName
     digest: Name
     parts: list[tuple[int, int]]
     """For each part of its piece: the file's position in `files`, and how many of its lines come before."""
     whole: Count
-    """What it gives to each whole pass over the source."""
-    drawn: Count = Count()
-    """What it gives to the partial pass that follows them."""
+    """What the shard gives to each whole pass over the source."""
+    partial: Count = msgspec.field(name="drawn", default=Count())
+    """What the shard gives to the partial pass that follows them."""
     held_out: Count = Count()
+    """What the shard gives to the `eval` split."""
     samples: int | None = None
     """How many of its samples count, if `limit` ends in it."""
     size: int = 0
     stamp: int = 0
-    """Of the stored file when it was last known to be good. A hit reads only files whose stamp differs."""
+    """The file's fingerprint when it was known to be good. A hit reads only files whose own differs."""
 
 
 class FileEntry(msgspec.Struct, frozen=True, gc=False):
+    """One raw file of a source, so that a row can be traced to its line."""
+
     name: str
     identity: str
     unit: str
+    """What a position in the file counts: lines, rows or records."""
 
 
 class SourceEntry(msgspec.Struct):
     settings: dict[str, Any]
-    """As the job that built the dataset gave them, so that its shards can be made again."""
+    """The source's settings in the job that built the dataset, so that its shards can be repaired."""
     recipe: keys.Recipe
     files: list[FileEntry]
     shards: list[ShardEntry]
     passes: int
+    """How many whole passes over the source the dataset has."""
 
 
-class Stored(msgspec.Struct, frozen=True):
+class DatasetFileEntry(msgspec.Struct, frozen=True):
+    """One file in the dataset's own folder, such as the statistics."""
+
     checksum: Name
     stamp: int
 
 
 class Manifest(msgspec.Struct):
+    """A dataset: its sources' shards and row counts, the length rule, and the statistics."""
+
     format: int
     selection_version: int
     key: Name
@@ -82,16 +93,16 @@ class Manifest(msgspec.Struct):
     facts: Facts
     statistics: dict[str, Any]
     sources: list[SourceEntry]
-    files: dict[FileName, Stored]
-    """What lies beside the manifest."""
-    seal: str = checksums.PLACEHOLDER
+    files: dict[FileName, DatasetFileEntry]
+    """The other files in the dataset's folder."""
+    checksum: str = msgspec.field(name="seal", default=checksums.PLACEHOLDER)
 
     @property
     def folder(self) -> str:
         return keys.dataset_folder(self.key)
 
     def shards(self) -> dict[str, ShardEntry]:
-        """By key in the storage."""
+        """Return the shards of all sources, by storage key."""
         shards = {}
         for source in self.sources:
             recipe_name = source.recipe.name
@@ -100,17 +111,26 @@ class Manifest(msgspec.Struct):
 
     def encoded(self) -> bytes:
         return checksums.fill_in(
-            msgspec.json.encode(msgspec.structs.replace(self, seal=checksums.PLACEHOLDER))
+            msgspec.json.encode(msgspec.structs.replace(self, checksum=checksums.PLACEHOLDER))
         )
 
 
 class _Versions(msgspec.Struct):
+    """The fields that are read first, because a newer format may change all the others."""
+
     format: int
     selection_version: int = 0
 
 
 def stamp_of(entry: Entry) -> int:
+    """Fingerprint a stored file from its size and ETag, which a listing gives without a read."""
     return zlib.crc32(f"{entry.size} {entry.etag}".encode())
+
+
+def list_files(storage: Storage, manifest: Manifest) -> dict[str, Entry]:
+    """List the dataset's folder and the shard folders of its recipes, by storage key."""
+    folders = [manifest.folder, *{f"shards/{source.recipe.name}" for source in manifest.sources}]
+    return {entry.key: entry for folder in folders for entry in storage.entries(folder)}
 
 
 def manifest_key(key: str) -> str:
@@ -118,6 +138,7 @@ def manifest_key(key: str) -> str:
 
 
 def load_manifest(storage: Storage, key: str) -> Manifest | None:
+    """Return the dataset's manifest, or None if it has none. Raise `DamagedManifest` on damage."""
     data = storage.find(manifest_key(key))
     if data is None:
         return None
@@ -137,26 +158,27 @@ def load_manifest(storage: Storage, key: str) -> Manifest | None:
 
 
 def dataset_keys(storage: Storage) -> list[str]:
-    """The folders of datasets, finished or not."""
+    """Return the keys of all datasets that have a folder, finished or not."""
     return [name for name in storage.folders("datasets") if re.fullmatch(keys.NAME, name)]
 
 
-def full_key(storage: Storage, start: str) -> str:
-    """The one key that begins with `start`."""
-    if re.fullmatch(keys.NAME, start):
-        return start
-    found = [key for key in dataset_keys(storage) if start and key.startswith(start)]
-    if len(found) > 1:
-        raise UsageError(f"{start} is the start of several keys: {', '.join(found[:5])}. Give more of it.")
-    if not found:
-        raise no_dataset(storage, start)
-    return found[0]
+def full_key(storage: Storage, prefix: str) -> str:
+    """Return the one dataset key that begins with `prefix`."""
+    if re.fullmatch(keys.NAME, prefix):
+        return prefix
+    matches = [key for key in dataset_keys(storage) if prefix and key.startswith(prefix)]
+    if len(matches) > 1:
+        raise UsageError(f"{prefix} is the start of several keys: {', '.join(matches[:5])}. Give more of it.")
+    if not matches:
+        raise no_dataset(storage, prefix)
+    return matches[0]
 
 
-def require_manifest(storage: Storage, start: str) -> Manifest:
-    manifest = load_manifest(storage, full_key(storage, start))
+def require_manifest(storage: Storage, prefix: str) -> Manifest:
+    """Return the manifest of the dataset whose key begins with `prefix`, or fail."""
+    manifest = load_manifest(storage, full_key(storage, prefix))
     if manifest is None:
-        raise no_dataset(storage, start)
+        raise no_dataset(storage, prefix)
     return manifest
 
 

@@ -1,1 +1,5 @@
-"""Listing, verifying, repairing and removing what the cache holds."""
+"""Listing, verifying, repairing and removing what the cache holds.
+
+Start with `inventory.py` (`aios cache ls`). `health.py` finds damage (`verify`), `repair.py` rebuilds damaged
+files (`--repair`, and any hit), and `garbage.py` removes (`rm` and `gc`).
+"""

@@ -16,34 +16,37 @@ from aios_ray.storage import Entry, Storage
 from aios_ray.storage.directory import PARTIAL_SUFFIX
 from aios_ray.storage.lease import ABANDONED_SECONDS, Lease
 
-Pinned = Callable[[], Mapping[str, Sequence[str]]]
-"""Gives the keys of the datasets that unfinished runs need, each with the names of those runs."""
+GetPinned = Callable[[], Mapping[str, Sequence[str]]]
+"""Returns the keys of the datasets that unfinished runs need, each with the names of those runs."""
 
-_DELETED_AT_ONCE = 1000
+_DELETE_BATCH = 1000
 
 
 @dataclass(frozen=True)
 class Removal:
+    """What `rm` or `gc` removed, or would remove in a dry run."""
+
     datasets: list[str]
     shards: int
     files: int
     bytes: int
     bytes_left: int
     spared: dict[str, str]
-    """Datasets that were due, and who needs them."""
+    """The datasets that would have been removed, and who needs each."""
     dry_run: bool
 
 
 @dataclass(frozen=True)
-class _Dataset:
+class _DatasetUsage:
     files: list[Entry]
     needs: frozenset[str]
+    """The keys of its shards and its tokenizer bundle. Empty if it has no readable manifest."""
     last_used: float
 
 
-def remove(storage: Storage, wanted: Collection[str], pinned: Pinned) -> Removal:
+def remove(storage: Storage, wanted: Collection[str], get_pinned: GetPinned) -> Removal:
     """Remove these datasets, and those of their shards that nothing else needs."""
-    with _sweep(storage, pinned, dry_run=False) as sweep:
+    with _sweep(storage, get_pinned, dry_run=False) as sweep:
         for key in wanted:
             if key not in sweep.datasets:
                 raise no_dataset(storage, key)
@@ -51,17 +54,17 @@ def remove(storage: Storage, wanted: Collection[str], pinned: Pinned) -> Removal
                 raise AiosError(
                     f"Dataset {key} is needed by {sweep.in_use[key]}. Finish or remove that first."
                 )
-        theirs = [name for key in wanted for name in sweep.datasets[key].needs]
+        their_files = [name for key in wanted for name in sweep.datasets[key].needs]
         for key in wanted:
             sweep.drop(key)
         for key in sweep.unreadable:
             console.warn(f"no shard is removed, because dataset {key} is unreadable and may need any.")
-        return sweep.finish([] if sweep.unreadable else theirs, [])
+        return sweep.finish([] if sweep.unreadable else their_files, [])
 
 
 def collect(
     storage: Storage,
-    pinned: Pinned,
+    get_pinned: GetPinned,
     older_than: float | None = None,
     max_bytes: int | None = None,
     dry_run: bool = False,
@@ -70,7 +73,7 @@ def collect(
 
     Then remove the least recently used, until the rest fit in `max_bytes`.
     """
-    with _sweep(storage, pinned, dry_run) as sweep:
+    with _sweep(storage, get_pinned, dry_run) as sweep:
         for key, problem in sweep.unreadable.items():
             raise AiosError(f"Nothing was removed, because what dataset {key} needs is unknown. {problem}")
         for key, dataset in sorted(sweep.datasets.items(), key=lambda item: item[1].last_used):
@@ -82,66 +85,75 @@ def collect(
 
 
 @contextmanager
-def _sweep(storage: Storage, pinned: Pinned, dry_run: bool) -> Iterator["_Sweep"]:
+def _sweep(storage: Storage, get_pinned: GetPinned, dry_run: bool) -> Iterator["_Sweep"]:
     if dry_run:
-        yield _Sweep(storage, pinned, None)
+        yield _Sweep(storage, get_pinned, None)
     else:
         with leases.holding(storage, leases.GC, {"doing": "removing unused files"}) as lease:
-            yield _Sweep(storage, pinned, lease)
+            yield _Sweep(storage, get_pinned, lease)
 
 
 class _Sweep:
-    """One look at the cache, and the removals decided on it. New builds wait for `lease` meanwhile."""
+    """One listing of the cache, and the removals decided on it. A dry run has no `lease`.
 
-    def __init__(self, storage: Storage, pinned: Pinned, lease: Lease | None) -> None:
+    It counts the references to each shard and bundle, from manifests and running builds. `drop` takes away a
+    dataset's, and `finish` deletes. New builds wait for `lease` meanwhile: `build/leases.py` explains why.
+    """
+
+    def __init__(self, storage: Storage, get_pinned: GetPinned, lease: Lease | None) -> None:
         self._storage, self._lease = storage, lease
-        own_file = storage.head(lease.ticket.key) if lease else None
-        self.now = own_file.modified if own_file else time.time()
+        lease_file = storage.head(lease.ticket.key) if lease else None
+        self.now = lease_file.modified if lease_file else time.time()
         # Builds first, manifests after: a builder writes its manifest before it returns its lease.
         builds, self.leftovers = leases.running_builds(storage, self.now)
-        self.in_use = {key: f"the unfinished run {', '.join(names)}" for key, names in pinned().items()}
+        self.in_use = {key: f"the unfinished run {', '.join(names)}" for key, names in get_pinned().items()}
         self.in_use |= {build.dataset: "a running build" for build in builds}
-        self.datasets: dict[str, _Dataset] = {}
+        self.datasets: dict[str, _DatasetUsage] = {}
         self.unreadable: dict[str, AiosError] = {}
         for stored in stored_datasets(storage):
             manifest = stored.manifest
             needs = [keys.bundle_key(manifest.tokenizer), *manifest.shards()] if manifest else []
-            self.datasets[stored.key] = _Dataset(stored.files, frozenset(needs), stored.last_used)
+            self.datasets[stored.key] = _DatasetUsage(stored.files, frozenset(needs), stored.last_used)
             if stored.problem:
                 self.unreadable[stored.key] = stored.problem
 
         self.shared = shared_files(storage)
         building = {name for build in builds for name in (build.tokenizer, *build.pieces)}
-        self._users = Counter(name for dataset in self.datasets.values() for name in dataset.needs)
-        self._users.update(key for key, entry in self.shared.items() if self._is_being_made(entry, building))
-        self.needed_bytes = sum(entry.size for key, entry in self.shared.items() if self._users[key])
+        self._references = Counter(name for dataset in self.datasets.values() for name in dataset.needs)
+        self._references.update(
+            key for key, entry in self.shared.items() if self._is_being_built(entry, building)
+        )
+        self.needed_bytes = sum(entry.size for key, entry in self.shared.items() if self._references[key])
         self.needed_bytes += sum(entry.size for dataset in self.datasets.values() for entry in dataset.files)
-        self._dropped: dict[str, _Dataset] = {}
+        self._dropped: dict[str, _DatasetUsage] = {}
         self._spared: dict[str, str] = {}
 
-    def _is_being_made(self, entry: Entry, building: set[str]) -> bool:
+    def _is_being_built(self, entry: Entry, building: set[str]) -> bool:
         if entry.key.endswith(PARTIAL_SUFFIX):
             return self.now - entry.modified < ABANDONED_SECONDS
         return keys.first_of(entry.key.rpartition("/")[2].partition(".")[0]) in building
 
     def drop(self, key: str) -> None:
+        """Mark a dataset for removal, unless a run or a build needs it."""
         if key in self.in_use:
             self._spared[key] = self.in_use[key]
             return
         dataset = self._dropped[key] = self.datasets.pop(key)
         self.unreadable.pop(key, None)
-        self._users.subtract(dataset.needs)
-        freed = [self.shared[name] for name in dataset.needs if name in self.shared and not self._users[name]]
+        self._references.subtract(dataset.needs)
+        freed = [
+            self.shared[name] for name in dataset.needs if name in self.shared and not self._references[name]
+        ]
         self.needed_bytes -= sum(entry.size for entry in [*dataset.files, *freed])
 
     def finish(self, candidates: Collection[str], leftovers: list[Entry]) -> Removal:
         """Delete the dropped datasets, those `candidates` that nothing needs, and `leftovers`."""
-        own = [entry for dataset in self._dropped.values() for entry in dataset.files]
-        manifests = [entry for entry in own if entry.key.endswith(f"/{MANIFEST}")]
+        dataset_files = [entry for dataset in self._dropped.values() for entry in dataset.files]
+        manifests = [entry for entry in dataset_files if entry.key.endswith(f"/{MANIFEST}")]
         unneeded = [
-            self.shared[key] for key in set(candidates) if key in self.shared and not self._users[key]
+            self.shared[key] for key in set(candidates) if key in self.shared and not self._references[key]
         ]
-        rest = list({*own, *unneeded, *leftovers}.difference(manifests))
+        rest = list({*dataset_files, *unneeded, *leftovers}.difference(manifests))
         # Manifests go first, so that a kill leaves no dataset that lacks its files.
         for entries in (manifests, rest) if self._lease else ():
             self._delete(entries)
@@ -156,8 +168,9 @@ class _Sweep:
         )
 
     def _delete(self, entries: list[Entry]) -> None:
+        """Delete in batches, and stop if the lease was lost, because a build may then need these files."""
         assert self._lease
-        for first in range(0, len(entries), _DELETED_AT_ONCE):
+        for first in range(0, len(entries), _DELETE_BATCH):
             if not self._lease.ticket.holds(self._storage):
                 raise AiosError("This took so long that a build went ahead, so it stopped. Run it again.")
-            self._storage.delete(entry.key for entry in entries[first : first + _DELETED_AT_ONCE])
+            self._storage.delete(entry.key for entry in entries[first : first + _DELETE_BATCH])

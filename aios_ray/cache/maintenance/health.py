@@ -9,36 +9,46 @@ import msgspec
 
 from aios_ray import console, folders
 from aios_ray.cache.format import checksums, keys
-from aios_ray.cache.format.manifest import LAST_USED, Manifest, ShardEntry, Stored, manifest_key, stamp_of
+from aios_ray.cache.format.manifest import (
+    LAST_USED,
+    DatasetFileEntry,
+    Manifest,
+    ShardEntry,
+    list_files,
+    manifest_key,
+    stamp_of,
+)
 from aios_ray.cache.format.shard import DamagedShard, Shard
-from aios_ray.storage import Directory, Entry, Storage, StorageError
+from aios_ray.storage import Directory, Storage, StorageError
 
 _READERS = 16
 
 
-def listing(storage: Storage, manifest: Manifest) -> dict[str, Entry]:
-    places = [manifest.folder, *{f"shards/{source.recipe.name}" for source in manifest.sources}]
-    return {entry.key: entry for folder in places for entry in storage.entries(folder)}
+def find_damage(
+    storage: Storage, manifest: Manifest, thorough: bool, also_read: Sequence[str] = ()
+) -> list[str]:
+    """Return the keys of the dataset's missing or damaged files.
 
-
-def find_damage(storage: Storage, manifest: Manifest, thorough: bool, also: Sequence[str] = ()) -> list[str]:
-    """The keys of the files that cannot be served.
-
-    Unless `thorough`, this costs a listing. It reads `also`, and files written since they were last good.
+    Unless `thorough`, this costs a listing, and reads only `also_read` and the files that were written since
+    they were last known to be good.
     """
-    stored = listing(storage, manifest)
-    expected: dict[str, ShardEntry | Stored] = {
+    stored = list_files(storage, manifest)
+    expected: dict[str, ShardEntry | DatasetFileEntry] = {
         f"{manifest.folder}/{n}": s for n, s in manifest.files.items()
     }
     expected |= manifest.shards()
-    stamps = {key: stamp_of(stored[key]) for key in expected if key in stored}
-    doubted = set(expected if thorough else also)
-    suspects = [key for key, stamp in stamps.items() if key in doubted or stamp != expected[key].stamp]
+    fingerprints = {key: stamp_of(stored[key]) for key in expected if key in stored}
+    must_read = set(expected if thorough else also_read)
+    suspects = [
+        key
+        for key, fingerprint in fingerprints.items()
+        if key in must_read or fingerprint != expected[key].stamp
+    ]
     damage = [key for key in [*expected, manifest_key(manifest.key)] if key not in stored]
     # Only builders read the bundle, and one that is missing is made anew.
     bundle = keys.bundle_key(manifest.tokenizer)
     if (
-        (thorough or bundle in also)
+        (thorough or bundle in also_read)
         and (data := storage.find(bundle)) is not None
         and not checksums.is_intact(data)
     ):
@@ -46,28 +56,32 @@ def find_damage(storage: Storage, manifest: Manifest, thorough: bool, also: Sequ
     if not suspects:
         return damage
 
-    # The manifest never changes, so this machine remembers the stamps of a repaired or copied dataset.
-    memory, name = Directory(folders.scratch("checked")), keys.digest([storage.uri, manifest.key])
-    good: dict[str, int] = {}
+    # A repaired or copied file has a new fingerprint. The manifest never changes, so this machine keeps it.
+    memo, name = Directory(folders.scratch("checked")), keys.digest([storage.uri, manifest.key])
+    verified: dict[str, int] = {}
     with suppress(msgspec.DecodeError):
-        good = msgspec.json.decode(memory.find(name) or b"{}", type=dict[str, int])
-    unread = [key for key in suspects if key in doubted or good.get(key) != stamps[key]]
-    if unread:
-        damage += _unsound(
-            storage, {key: expected[key] for key in unread}, [stored[key].size for key in unread]
+        verified = msgspec.json.decode(memo.find(name) or b"{}", type=dict[str, int])
+    to_read = [key for key in suspects if key in must_read or verified.get(key) != fingerprints[key]]
+    if to_read:
+        damage += _read_for_damage(
+            storage, {key: expected[key] for key in to_read}, [stored[key].size for key in to_read]
         )
-        unsound = set(damage)
+        damaged = set(damage)
         with suppress(StorageError):
-            memory.put(
-                name, msgspec.json.encode({key: stamps[key] for key in suspects if key not in unsound})
+            memo.put(
+                name, msgspec.json.encode({key: fingerprints[key] for key in suspects if key not in damaged})
             )
     return damage
 
 
-def _unsound(storage: Storage, expected: dict[str, ShardEntry | Stored], sizes: list[int]) -> list[str]:
-    def is_sound(key: str) -> bool:
+def _read_for_damage(
+    storage: Storage, expected: dict[str, ShardEntry | DatasetFileEntry], sizes: list[int]
+) -> list[str]:
+    """Read the files, and return the keys of those that do not match their entries."""
+
+    def is_intact(key: str) -> bool:
         data, entry = storage.find(key), expected[key]
-        if isinstance(entry, Stored):
+        if isinstance(entry, DatasetFileEntry):
             return data is not None and checksums.checksum(data) == entry.checksum
         try:
             Shard.decoded(data, storage.url(key), entry.name, entry.digest, tokens=False)
@@ -75,22 +89,22 @@ def _unsound(storage: Storage, expected: dict[str, ShardEntry | Stored], sizes: 
             return False
         return True
 
-    unsound: list[str] = []
+    damaged: list[str] = []
     with (
         ThreadPoolExecutor(_READERS) as readers,
         console.progress("Checking", sum(sizes), "byte") as progress,
     ):
         try:
-            for key, size, sound in zip(expected, sizes, readers.map(is_sound, expected), strict=True):
-                unsound += [] if sound else [key]
+            for key, size, intact in zip(expected, sizes, readers.map(is_intact, expected), strict=True):
+                damaged += [] if intact else [key]
                 progress.advance(size)
         finally:
             readers.shutdown(cancel_futures=True)
-    return unsound
+    return damaged
 
 
 def mark_used(storage: Storage, manifest: Manifest) -> bool:
-    """For `gc`, which reads the file's time. False for a reader without the right to write."""
+    """Record the time of use for `gc`, and tell whether that worked: a reader may lack the right to write."""
     with suppress(StorageError):
         storage.put(f"{manifest.folder}/{LAST_USED}", f"{time.time():.0f}\n".encode())
         return True

@@ -29,14 +29,17 @@ _USUAL_FILES = {MANIFEST, STATISTICS, HELD_OUT, LAST_USED} | {
 
 @dataclass(frozen=True)
 class StoredDataset:
+    """A dataset's folder in the storage, which may be unfinished or damaged."""
+
     key: str
     files: list[Entry]
-    """Those in its own folder."""
+    """The files in the dataset's own folder."""
     manifest: Manifest | None
     """None if the build did not finish, or if there is a `problem`."""
     problem: AiosError | None
 
     def modified(self, name: str) -> float:
+        """Return when the file `name` was written, or 0 if it is absent."""
         return next((entry.modified for entry in self.files if entry.key.endswith(f"/{name}")), 0.0)
 
     @property
@@ -44,6 +47,7 @@ class StoredDataset:
         return max(self.modified(MANIFEST), self.modified(LAST_USED))
 
     def overview(self) -> dict[str, Any]:
+        """Return the dataset's entry in `aios cache ls --json`."""
         times = {"created": _iso(self.modified(MANIFEST)), "last_used": _iso(self.last_used)}
         if self.manifest is None:
             return {"key": self.key, "error": str(self.problem), **times}
@@ -59,7 +63,7 @@ class StoredDataset:
 
 
 def stored_datasets(storage: Storage, only: str | None = None) -> Iterator[StoredDataset]:
-    """One at a time, because a manifest can be large."""
+    """Yield every dataset, or `only` one key. They come one at a time, because a manifest can be large."""
     folders: dict[str, dict[str, Entry]] = defaultdict(dict)
     for entry in storage.entries(keys.dataset_folder(only) if only else "datasets"):
         if match := _DATASET_FILE.fullmatch(entry.key):
@@ -76,7 +80,7 @@ def stored_datasets(storage: Storage, only: str | None = None) -> Iterator[Store
 
 
 def shared_files(storage: Storage) -> dict[str, Entry]:
-    """The shards and tokenizer bundles, and what killed writers left beside them."""
+    """Return the shards and tokenizer bundles, and what killed writers left beside them, by key."""
     return {
         entry.key: entry
         for folder, pattern in (("shards", keys.SHARD_KEY), ("tokenizers", keys.BUNDLE_KEY))

@@ -1,4 +1,4 @@
-"""Making a dataset's damaged files again. The manifest stays, and the new files must match it."""
+"""Repairing a dataset's damaged files. The manifest stays, and the new files must match it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from aios_ray import console
 from aios_ray.cache.build import leases
-from aios_ray.cache.build.builder import statistics_file
+from aios_ray.cache.build.builder import encode_statistics
 from aios_ray.cache.build.request import DatasetRequest
 from aios_ray.cache.build.sharding import ShardCounts, run_pieces
 from aios_ray.cache.build.tokenize_task import PieceSpec, TokenizeTask
@@ -34,6 +34,7 @@ from aios_ray.tasks import TaskRunner
 from aios_ray.tokenization.tokenizer.bundle import Bundle
 
 _NO_HASHES = 2**63
+"""A `hash_modulus` that keeps next to no hash, since a repair does not look for duplicates."""
 
 
 def repair(
@@ -43,51 +44,59 @@ def repair(
     runner: TaskRunner,
     request: DatasetRequest | None = None,
 ) -> tuple[list[str], ShardCounts]:
-    """Returns what is still damaged. Without `request`, the sources are looked for where they were."""
-    console.warn(f"{storage.url(damage[0])}{_others(damage)} missing or damaged. Repairing.")
+    """Rebuild the files in `damage`, and return the keys that are still damaged, and the shard counts.
+
+    Without `request`, the sources are looked for where they were when the dataset was built.
+    """
+    console.warn(f"{_subject(storage, damage)} missing or damaged. Repairing.")
     status: dict[str, Any] = {"doing": "repairing"}
     names = {keys.first_of(shard.name) for source in manifest.sources for shard in source.shards}
-    tally = ShardCounts()
+    counts = ShardCounts()
     with leases.building(storage, manifest.key, manifest.tokenizer, names, status) as sentinel:
-        bundle = _bundle(storage, manifest, request)
-        known = {f"{TOKENIZER}/{name}": data for name, data in bundle.files.items()} if bundle else {}
-        for name, data in (known | {STATISTICS: statistics_file(manifest.statistics)}).items():
+        bundle = _restore_bundle(storage, manifest, request)
+        contents = {f"{TOKENIZER}/{name}": data for name, data in bundle.files.items()} if bundle else {}
+        for name, data in (contents | {STATISTICS: encode_statistics(manifest.statistics)}).items():
             key = f"{manifest.folder}/{name}"
             if key in damage and checksums.checksum(data) == manifest.files[name].checksum:
                 storage.put(key, data)
         shards = manifest.shards()
-        broken = {keys.first_of(shards[key].name) for key in damage if key in shards}
-        tasks = [
-            task
+        damaged_pieces = {keys.first_of(shards[key].name) for key in damage if key in shards}
+        specs = [
+            spec
             for number, source in enumerate(manifest.sources)
-            for task in _tasks(storage, source, broken, request.sources[number].pieces if request else None)
+            for spec in _pieces_to_rebuild(
+                storage, source, damaged_pieces, request.sources[number].pieces if request else None
+            )
         ]
-        if bundle and tasks:
-            step = TokenizeTask(storage.uri, sentinel, Choice(manifest.rule, counted_share=_NO_HASHES))
-            run_pieces(step, tasks, set(), runner, tally, status)
-        tally.reused = len(shards) - tally.built
-        left = find_damage(storage, manifest, thorough=False, also=damage)
-        if left == [manifest_key(manifest.key)]:  # It was removed after the caller read it.
-            storage.create(left.pop(), manifest.encoded())
-        return left, tally
+        if bundle and specs:
+            task = TokenizeTask(storage.uri, sentinel, Choice(manifest.rule, hash_modulus=_NO_HASHES))
+            run_pieces(task, specs, set(), runner, counts, status)
+        counts.reused = len(shards) - counts.built
+        remaining = find_damage(storage, manifest, thorough=False, also_read=damage)
+        if remaining == [manifest_key(manifest.key)]:  # It was removed after the caller read it.
+            storage.create(remaining.pop(), manifest.encoded())
+        return remaining, counts
 
 
 def beyond_repair(storage: Storage, manifest: Manifest, damage: Sequence[str]) -> DamagedShard:
+    """Return the error for damage that `repair` left."""
     if list(damage) == [f"{manifest.folder}/{HELD_OUT}"]:
         return DamagedShard(f"{storage.url(damage[0])} is missing or damaged. {PREPARE_AGAIN}")
     return DamagedShard(
-        f"{storage.url(damage[0])}{_others(damage)} missing or damaged, and the same rows cannot be made "
+        f"{_subject(storage, damage)} missing or damaged, and the same rows cannot be made "
         f"from the sources that are at hand. Bring the raw data back, or run `aios cache rm {manifest.key}` "
         "and prepare the dataset again."
     )
 
 
-def _others(damage: Sequence[str]) -> str:
-    return f" and {console.count(len(damage) - 1, 'other file')} are" if len(damage) > 1 else " is"
+def _subject(storage: Storage, damage: Sequence[str]) -> str:
+    """Return the start of a sentence on the damaged files, such as `URL and 2 other files are`."""
+    rest = f" and {console.count(len(damage) - 1, 'other file')} are" if len(damage) > 1 else " is"
+    return storage.url(damage[0]) + rest
 
 
-def _bundle(storage: Storage, manifest: Manifest, request: DatasetRequest | None) -> Bundle | None:
-    """The stored bundle and the dataset's tokenizer folder are copies, so either restores the other."""
+def _restore_bundle(storage: Storage, manifest: Manifest, request: DatasetRequest | None) -> Bundle | None:
+    """Return the tokenizer bundle, restoring it from the dataset's copy or the request if it is lost."""
     if stored := load_bundle(storage, manifest.tokenizer):
         return stored
     with suppress(DamagedShard):
@@ -98,10 +107,11 @@ def _bundle(storage: Storage, manifest: Manifest, request: DatasetRequest | None
     return ensure_bundle(storage, request.tokenizer) if request else None
 
 
-def _tasks(
-    storage: Storage, source: SourceEntry, broken: set[str], pieces: list[Piece] | None
+def _pieces_to_rebuild(
+    storage: Storage, source: SourceEntry, damaged_pieces: set[str], pieces: list[Piece] | None
 ) -> list[PieceSpec]:
-    if broken.isdisjoint(keys.first_of(shard.name) for shard in source.shards):
+    """Return the source's pieces that are in `damaged_pieces`. Without `pieces`, list the source again."""
+    if damaged_pieces.isdisjoint(keys.first_of(shard.name) for shard in source.shards):
         return []
     if pieces is None:
         try:
@@ -118,5 +128,5 @@ def _tasks(
     return [
         PieceSpec(source.recipe, name, piece, source.settings.get("limit"))
         for name, piece in named
-        if name in broken
+        if name in damaged_pieces
     ]

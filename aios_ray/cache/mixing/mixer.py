@@ -1,6 +1,7 @@
-"""Turning each source's amount and hold-out into a quota for each shard. Nothing is tokenized here.
+"""Turning each source's amount and hold-out into a row count for each shard. Nothing is tokenized here.
 
-Each pass asks one small question of every shard concerned, on the workers, and adds up the answers.
+Rows never reach the driver. The mixer maps a small function over a source's shards, on the workers, and
+combines the results.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,17 +13,17 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from aios_ray.cache.build.request import DatasetRequest
-from aios_ray.cache.build.sharding import SURVEY_SECONDS, SourceShards
 from aios_ray.cache.format import keys
 from aios_ray.cache.format.manifest import Count
 from aios_ray.cache.format.sentinel import reached_storage
 from aios_ray.cache.format.shard import Shard
 from aios_ray.cache.mixing import holdout
 from aios_ray.cache.mixing.holdout import HELD_OUT_ROW, HeldOut
-from aios_ray.cache.mixing.selection import Choice, Draw, view
-from aios_ray.cache.mixing.shard_stats import SampleLocation, ShardStats, location_of, stats_of
+from aios_ray.cache.mixing.selection import Choice, Subsample, select_rows
+from aios_ray.cache.mixing.shard_stats import STATS_SECONDS, SampleLocation, ShardStats, location_of, stats_of
+from aios_ray.cache.mixing.source_shards import SourceShards
 from aios_ray.errors import AiosError
+from aios_ray.storage import Storage
 from aios_ray.tasks import TaskRunner
 
 T = TypeVar("T")
@@ -32,28 +33,35 @@ _BUCKETS = 1024
 
 
 class Amount(NamedTuple):
+    """How much of a source is trained on: some whole passes, and then a partial one."""
+
     passes: int
-    drawn: list[ShardStats]
-    """What each shard gives to the partial pass. Empty if there is none."""
+    partial_stats: list[ShardStats]
+    """For each shard, the statistics of the rows that it gives to the partial pass. Empty without one."""
 
 
-class _Item(NamedTuple):
+class _ShardSpec(NamedTuple):
+    """What a worker needs to open one shard and select its rows."""
+
     key: str
     name: str
     samples: int | None
-    draw: Draw | None
+    subsample: Subsample | None
 
 
 @dataclass
 class Mixer:
-    request: DatasetRequest
+    """Fills in the row counts of `SourceShards`. Call `apply_limit`, `hold_out`, then `take_amount`."""
+
+    storage: Storage
     sentinel: str
     runner: TaskRunner
-
-    def __post_init__(self) -> None:
-        self._choice = self.request.choice
+    selection: Choice
+    """What applies to every shard: the length rule and, after `hold_out`, the excluded content."""
+    seed: int
 
     def apply_limit(self, source: SourceShards) -> None:
+        """Count the source's last shard again, if its `limit` ends inside that shard."""
         if source.shards and source.shards[-1].samples is not None:
             self._recount(source, [len(source.shards) - 1])
 
@@ -61,61 +69,60 @@ class Mixer:
         """Choose the held-out rows, and take their content out of every source."""
         held_out = np.empty(0, HELD_OUT_ROW)
         for number, source in enumerate(sources):
-            held_out = np.concatenate([held_out, self._held_out_of(number, source, held_out["hash"])])
+            held_out = np.concatenate([held_out, self._choose_held_out(number, source, held_out["hash"])])
         if len(held_out):
-            self._choice = replace(self._choice, excluded=np.unique(held_out["hash"]))
+            self.selection = replace(self.selection, excluded=np.unique(held_out["hash"]))
             for source in sources:
-                before = sum(shard.whole.rows for shard in source.shards)
+                before = source.usable_rows
                 self._recount(source, range(len(source.shards)))
-                source.withheld = before - sum(
-                    shard.whole.rows + shard.held_out.rows for shard in source.shards
-                )
+                source.withheld = before - source.usable_rows - sum(s.held_out.rows for s in source.shards)
         return held_out
 
     def take_amount(self, source: SourceShards) -> Amount:
-        settings, rows = source.listed.settings, sum(shard.whole.rows for shard in source.shards)
+        """Split the source's amount into whole passes and a partial one, and count each shard's part."""
+        settings, rows = source.settings, source.usable_rows
         if settings.trained_tokens:
-            passes, rest = divmod(
-                settings.trained_tokens, sum(survey.trained_tokens for survey in source.surveys)
-            )
-            taken = rest and self._rows_for(source, rest)
+            passes, rest = divmod(settings.trained_tokens, sum(s.trained_tokens for s in source.stats))
+            partial_rows = rest and self._rows_to_reach(source, rest)
         else:
             # As written: 0.29 of 100 rows is 29, though the floats' product is just below.
             wanted = settings.rows or int(rows * Fraction(str(settings.fraction or 1)))
-            passes, taken = divmod(wanted, rows)
-        if passes > MAX_PASSES or not (passes or taken):
+            passes, partial_rows = divmod(wanted, rows)
+        if passes > MAX_PASSES or not (passes or partial_rows):
             raise AiosError(
-                f"The amount of {settings.path} comes to {passes * rows + taken:,} of its {rows:,} "
+                f"The amount of {settings.path} comes to {passes * rows + partial_rows:,} of its {rows:,} "
                 f"usable rows. Set an amount between one row and {MAX_PASSES:,} times all of them."
             )
-        drawn = dict(self._ask(stats_of, source, taken=taken)) if taken else {}
-        for position, found in drawn.items():
-            source.shards[position].drawn = Count(found.rows, found.tokens)
-        return Amount(passes, [drawn[position] for position in sorted(drawn)])
+        results = dict(
+            self._map_shards(stats_of, source, subsample_size=partial_rows) if partial_rows else ()
+        )
+        for position, stats in results.items():
+            source.shards[position].partial = Count(stats.rows, stats.tokens)
+        return Amount(passes, [results[position] for position in sorted(results)])
 
-    def find(self, source: SourceShards, position: int, content_hash: int) -> SampleLocation:
-        """The last sample of a shard that has this content."""
-        return next(self._ask(partial(_last_with, content_hash=content_hash), source, [position]))[1]
+    def locate(self, source: SourceShards, position: int, content_hash: int) -> SampleLocation:
+        """Return the location of the last sample with this content in the shard at `position`."""
+        return next(self._map_shards(partial(_locate_last, content_hash=content_hash), source, [position]))[1]
 
     def _recount(self, source: SourceShards, positions: Sequence[int]) -> None:
-        for position, found in self._ask(stats_of, source, positions):
-            source.surveys[position] = found
-            source.shards[position].whole = Count(found.rows, found.tokens)
+        for position, stats in self._map_shards(stats_of, source, positions):
+            source.stats[position] = stats
+            source.shards[position].whole = Count(stats.rows, stats.tokens)
 
-    def _held_out_of(self, number: int, source: SourceShards, taken: np.ndarray) -> HeldOut:
-        count, seed = source.listed.settings.eval_rows, self.request.seed
+    def _choose_held_out(self, number: int, source: SourceShards, taken: np.ndarray) -> HeldOut:
+        """Return the held-out rows of source `number`, none of which has a content hash in `taken`."""
+        count, seed = source.settings.eval_rows, self.seed
         best = np.empty(0, HELD_OUT_ROW)
         if not count:
             return best
-        for position, found in self._ask(
-            partial(holdout.candidates, count=count, seed=seed, taken=taken), source
-        ):
-            found = found.copy()
-            found["source"], found["shard"] = number, position
-            best = holdout.merged(best, found, count, seed)
+        find_candidates = partial(holdout.find_candidates, count=count, seed=seed, taken=taken)
+        for position, candidates in self._map_shards(find_candidates, source):
+            candidates = candidates.copy()
+            candidates["source"], candidates["shard"] = number, position
+            best = holdout.merge_candidates(best, candidates, count, seed)
         if len(best) < count:
             raise AiosError(
-                f"{source.listed.settings.path} has {len(best):,} distinct usable rows, too few to hold out "
+                f"{source.settings.path} has {len(best):,} distinct usable rows, too few to hold out "
                 f"{count:,}. Lower its eval_rows."
             )
         for position in np.unique(best["shard"]):
@@ -123,55 +130,69 @@ class Mixer:
             source.shards[position].held_out = Count(len(lengths), int(lengths.sum()))
         return np.sort(best, order=["shard", "row"])
 
-    def _rows_for(self, source: SourceShards, trained_tokens: int) -> int:
-        """How many rows, in the order of the draw, first reach `trained_tokens`. Each pass narrows it."""
-        low, width = 0, sum(shard.whole.rows for shard in source.shards)
+    def _rows_to_reach(self, source: SourceShards, trained_tokens: int) -> int:
+        """Return the size of the smallest subsample that has at least `trained_tokens`.
+
+        A subsample of n rows is the ranks 0 to n-1 of the source's shuffle, so this looks for the rank at
+        which the running total of trained tokens reaches the target. Each round cuts the range of ranks into
+        `_BUCKETS` buckets, has the workers total each, and goes on inside the bucket that reaches the target.
+        A million rows take two rounds.
+
+        With 3 buckets, a target of 20, and 9 rows that have 4 1 5 2 6 3 7 2 4 trained tokens in rank order:
+
+            ranks 0-8: the buckets hold 10, 11 and 13. The second reaches 20, and must give 20 - 10 = 10.
+            ranks 3-5: the buckets hold 2, 6 and 3. The third reaches 10. That is rank 5, so 6 rows.
+        """
+        low, width = 0, source.usable_rows
         while width > 1:
             width = -(-width // _BUCKETS)
-            answers = self._ask(partial(_trained_by_rank, low=low, width=width), source, taken=0)
-            reached = np.r_[0, np.cumsum(sum(answer for _, answer in answers))]
-            bucket = int(np.searchsorted(reached, trained_tokens)) - 1
-            low, trained_tokens = low + bucket * width, trained_tokens - int(reached[bucket])
+            histogram = partial(_trained_tokens_by_rank, low=low, width=width)
+            results = self._map_shards(histogram, source, subsample_size=0)  # Only its ranks are used.
+            before_bucket = np.r_[0, np.cumsum(sum(totals for _, totals in results))]
+            bucket = int(np.searchsorted(before_bucket, trained_tokens)) - 1
+            low, trained_tokens = low + bucket * width, trained_tokens - int(before_bucket[bucket])
         return low + 1
 
-    def _ask(
+    def _map_shards(
         self,
-        question: Callable[[Shard, Choice], T],
+        function: Callable[[Shard, Choice], T],
         source: SourceShards,
         positions: Sequence[int] | None = None,
-        taken: int | None = None,
+        subsample_size: int | None = None,
     ) -> Iterator[tuple[int, T]]:
+        """Yield each shard's position and `function`'s result, in any order. By default, of all shards."""
         positions = range(len(source.shards)) if positions is None else positions
-        recipe_name, before = source.listed.recipe.name, [0, *accumulate(s.whole.rows for s in source.shards)]
-        items = [
-            _Item(
-                keys.shard_key(recipe_name, (shard := source.shards[position]).name),
-                shard.name,
-                shard.samples,
-                None if taken is None else Draw(self.request.seed, before[-1], taken, before[position]),
+        recipe_name, before = source.recipe.name, [0, *accumulate(s.whole.rows for s in source.shards)]
+        specs = []
+        for position in positions:
+            shard, subsample = source.shards[position], None
+            if subsample_size is not None:
+                subsample = Subsample(self.seed, before[-1], subsample_size, before[position])
+            specs.append(
+                _ShardSpec(keys.shard_key(recipe_name, shard.name), shard.name, shard.samples, subsample)
             )
-            for position in positions
-        ]
-        task = partial(_answer, self.request.storage.uri, self.sentinel, question, self._choice)
-        for number, answer in self.runner.run(task, items, len(items) * SURVEY_SECONDS, "tokenize"):
-            yield positions[number], answer
+        task = partial(_apply_to_shard, self.storage.uri, self.sentinel, function, self.selection)
+        for number, result in self.runner.run(task, specs, len(specs) * STATS_SECONDS, "tokenize"):
+            yield positions[number], result
 
 
-def _answer(
-    location: str, sentinel: str, question: Callable[[Shard, Choice], T], choice: Choice, item: _Item
+def _apply_to_shard(
+    location: str, sentinel: str, function: Callable[[Shard, Choice], T], selection: Choice, spec: _ShardSpec
 ) -> T:
     storage = reached_storage(location, sentinel)
-    shard = Shard.decoded(storage.find(item.key), storage.url(item.key), item.name, tokens=False)
-    return question(shard, replace(choice, samples=item.samples, draw=item.draw))
+    shard = Shard.decoded(storage.find(spec.key), storage.url(spec.key), spec.name, tokens=False)
+    return function(shard, replace(selection, samples=spec.samples, subsample=spec.subsample))
 
 
-def _trained_by_rank(shard: Shard, choice: Choice, low: int, width: int) -> np.ndarray:
-    assert choice.draw
-    rows = view(shard.samples, replace(choice, draw=None))
-    buckets = (choice.draw.ranks(len(rows)) - low) // width
+def _trained_tokens_by_rank(shard: Shard, selection: Choice, low: int, width: int) -> np.ndarray:
+    """Total the shard's trained tokens in `_BUCKETS` buckets of `width` ranks each, from rank `low`."""
+    assert selection.subsample
+    rows = select_rows(shard.samples, replace(selection, subsample=None))
+    buckets = (selection.subsample.ranks(len(rows)) - low) // width
     inside = (buckets >= 0) & (buckets < _BUCKETS)
     return np.bincount(buckets[inside], rows.trained[inside], _BUCKETS).astype(np.int64)
 
 
-def _last_with(shard: Shard, choice: Choice, content_hash: int) -> SampleLocation:
-    return location_of(shard, int(np.flatnonzero(shard.samples.hashes[: choice.samples] == content_hash)[-1]))
+def _locate_last(shard: Shard, selection: Choice, content_hash: int) -> SampleLocation:
+    matches = np.flatnonzero(shard.samples.hashes[: selection.samples] == content_hash)
+    return location_of(shard, int(matches[-1]))

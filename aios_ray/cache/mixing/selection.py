@@ -9,11 +9,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from aios_ray.job.data import Overlong
+from aios_ray.cache.format.keys import SELECTION_VERSION as SELECTION_VERSION
+from aios_ray.cache.format.keys import LengthRule
 from aios_ray.tokenization.tokenized import Flag, Tokenized
-
-SELECTION_VERSION = 1
-"""Part of every dataset's key. Raise it with any change that selects other rows."""
 
 TOO_LONG = "too long"
 NO_LABEL_LEFT = "no label left after truncation"
@@ -22,65 +20,65 @@ HELD_OUT = "held out"
 Numbers = NDArray[np.int64]
 
 
-class LengthRule(msgspec.Struct, frozen=True):
-    """Each `name` is hashed into a dataset's key, so it outlives its attribute's."""
-
-    max_seq_length: int = msgspec.field(name="max_seq_length")
-    overlong: Overlong = msgspec.field(name="overlong")
-
-
-class Draw(msgspec.Struct, frozen=True):
-    """`taken` of a source's `population` usable rows, at random. This shard's begin at `first`."""
+class Subsample(msgspec.Struct, frozen=True):
+    """A seeded sample of `size` among a source's `population` usable rows: its partial pass."""
 
     seed: int
     population: int
-    taken: int
-    first: int
+    size: int
+    first_row: int
+    """The position of this shard's first row among the population."""
 
     def ranks(self, count: int) -> Numbers:
-        """The places of this shard's rows in one shuffle of the whole source. The lowest are taken."""
-        return shuffled(np.arange(self.first, self.first + count), self.population, self.seed)
+        """Return the positions of this shard's `count` rows in the source's shuffle. The lowest are taken."""
+        return shuffled(np.arange(self.first_row, self.first_row + count), self.population, self.seed)
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The rules that select rows from one shard."""
+
     rule: LengthRule
     samples: int | None = None
-    """Only the shard's first samples, where `limit` ends in it."""
+    """How many of the shard's samples count, if the source's `limit` ends in it."""
     excluded: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
     """The content hashes that are held out."""
-    draw: Draw | None = None
-    counted_share: int = 1
-    """A survey brings one in this many content hashes back, to be searched for duplicates."""
+    subsample: Subsample | None = None
+    hash_modulus: int = 1
+    """`ShardStats.hashes` keeps the content hashes that this divides, for the search for duplicates."""
 
 
 @dataclass(frozen=True)
-class View:
-    """The rows that a choice makes of a shard's samples."""
+class SelectedRows:
+    """The rows that a selection takes from a shard. Each array has one value for each row."""
 
     samples: Numbers
+    """The sample that each row comes from. A split text gives several rows."""
     starts: Numbers
-    """Among the shard's tokens."""
+    """Where each row starts among the shard's tokens."""
     lengths: Numbers
     trained: Numbers
+    """How many of each row's tokens are trained."""
     cut_tokens: Numbers
     cut_labels: Numbers
-    """How many tokens, and how many trained ones, truncation took from each."""
+    """How many tokens, and how many trained ones, truncation took from each row."""
     dropped: dict[str, int]
-    """Samples that the shard has rows for, but the choice does not take."""
+    """How many tokenized samples the selection leaves out, by reason."""
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def only(self, rows: np.ndarray) -> "View":
+    def subset(self, rows: np.ndarray) -> "SelectedRows":
+        """Return the rows that a mask or an array of positions picks."""
         arrays = ("samples", "starts", "lengths", "trained", "cut_tokens", "cut_labels")
         return replace(self, **{name: getattr(self, name)[rows] for name in arrays})
 
 
-def view(shard: Tokenized, choice: Choice) -> View:
-    limit, overlong = choice.rule.max_seq_length, choice.rule.overlong
+def select_rows(shard: Tokenized, selection: Choice) -> SelectedRows:
+    """Apply the limit, the hold-out, the length rule and the subsample to a shard, in that order."""
+    limit, overlong = selection.rule.max_seq_length, selection.rule.overlong
     sample_starts = np.cumsum(shard.lengths) - shard.lengths
-    samples = np.flatnonzero(shard.lengths[: choice.samples])
+    samples = np.flatnonzero(shard.lengths[: selection.samples])
     dropped = {}
 
     def keep(wanted: NDArray[np.bool_], reason: str) -> NDArray[np.bool_]:
@@ -88,10 +86,11 @@ def view(shard: Tokenized, choice: Choice) -> View:
             dropped[reason] = int((~wanted).sum())
         return wanted
 
-    if len(choice.excluded):
-        samples = samples[keep(~np.isin(shard.hashes[samples], choice.excluded), HELD_OUT)]
+    if len(selection.excluded):
+        samples = samples[keep(~np.isin(shard.hashes[samples], selection.excluded), HELD_OUT)]
     if overlong == "drop":
         samples = samples[keep(shard.lengths[samples] <= limit, TOO_LONG)]
+    # A long text is split into rows of `limit` tokens. Any other sample is one row, truncated.
     splits = (shard.flags[samples] & Flag.TEXT.value > 0) & (overlong == "auto")
     counts = np.where(splits, -(-shard.lengths[samples] // limit), 1)
     offsets = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * limit
@@ -103,29 +102,32 @@ def view(shard: Tokenized, choice: Choice) -> View:
     before, through, uncut = _trained_before(
         shard, np.stack([starts, starts + lengths, starts + lengths + cut])
     )
-    rows = View(samples, starts, lengths, through - before, cut, uncut - through, dropped)
-    rows = rows.only(keep(rows.trained > 0, NO_LABEL_LEFT))
-    return rows if choice.draw is None else rows.only(choice.draw.ranks(len(rows)) < choice.draw.taken)
+    rows = SelectedRows(samples, starts, lengths, through - before, cut, uncut - through, dropped)
+    rows = rows.subset(keep(rows.trained > 0, NO_LABEL_LEFT))
+    subsample = selection.subsample
+    return rows if subsample is None else rows.subset(subsample.ranks(len(rows)) < subsample.size)
 
 
 def trained_mask(shard: Tokenized) -> NDArray[np.bool_]:
-    """For each of the shard's tokens, whether it is trained."""
+    """Return whether each of the shard's tokens is trained."""
     edges = np.r_[0, _flat_spans(shard).reshape(-1), shard.lengths.sum()]
     return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(edges))
 
 
 def _flat_spans(shard: Tokenized) -> Numbers:
+    """Return the trained spans as positions among the shard's tokens, not each sample's."""
     return shard.spans + np.repeat(np.cumsum(shard.lengths) - shard.lengths, shard.span_counts)[:, None]
 
 
 def _trained_before(shard: Tokenized, positions: Numbers) -> Numbers:
+    """Count the shard's trained tokens before each of `positions`."""
     spans = np.r_[[[0, 0]], _flat_spans(shard)]
     last = np.searchsorted(spans[:, 0], positions, "right") - 1
     return np.cumsum(spans[:, 1] - spans[:, 0])[last] - np.maximum(spans[last, 1] - positions, 0)
 
 
 def scrambled(values: np.ndarray, seed: int) -> NDArray[np.uint64]:
-    """A one-to-one mixing of 64-bit numbers: the finalizer of SplitMix64, on a stream chosen by `seed`."""
+    """Mix 64-bit numbers one-to-one, by the finalizer of SplitMix64 on a stream chosen by `seed`."""
     mixed = values.astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
@@ -133,7 +135,7 @@ def scrambled(values: np.ndarray, seed: int) -> NDArray[np.uint64]:
 
 
 def shuffled(positions: Numbers, population: int, seed: int) -> Numbers:
-    """Where one seeded permutation of `range(population)` sends `positions`, without making all of it.
+    """Return where a seeded permutation of `range(population)` sends `positions`, without making all of it.
 
     A Feistel network permutes the next power of four; a result past the end goes through it again.
     """
@@ -143,8 +145,8 @@ def shuffled(positions: Numbers, population: int, seed: int) -> Numbers:
     pending = np.arange(len(result))
     while len(pending):
         left, right = result[pending] >> half, result[pending] & mask
-        for turn in range(6):
-            left, right = right, left ^ (scrambled(right, 6 * seed + turn) & mask)
+        for round_number in range(6):
+            left, right = right, left ^ (scrambled(right, 6 * seed + round_number) & mask)
         result[pending] = (left << half) | right
         pending = pending[result[pending] >= population]
     return result.astype(np.int64)

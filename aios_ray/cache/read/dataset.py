@@ -16,10 +16,10 @@ from aios_ray.cache.format import checksums, keys
 from aios_ray.cache.format.manifest import HELD_OUT, TOKENIZER, Manifest, require_manifest
 from aios_ray.cache.format.shard import DamagedShard, Shard
 from aios_ray.cache.mixing.holdout import HELD_OUT_ROW, HeldOut
-from aios_ray.cache.mixing.selection import Choice, Draw, View, trained_mask, view
+from aios_ray.cache.mixing.selection import Choice, SelectedRows, Subsample, select_rows, trained_mask
 from aios_ray.cache.mixing.shard_stats import location_of
 from aios_ray.cache.read.local_copy import read_shard
-from aios_ray.cache.read.provenance import describe
+from aios_ray.cache.read.provenance import describe_location
 from aios_ray.cache.read.rows import Rows, Segment
 from aios_ray.errors import UsageError
 from aios_ray.sources import Part
@@ -35,7 +35,7 @@ PREPARE_AGAIN = "Run `aios prepare` on the job that names its sources, which tok
 class Dataset:
     """A sequence of `{"input_ids": [...], "labels": [...]}`, source by source.
 
-    A source that repeats gives its whole passes in order, and then the rows that its partial pass draws.
+    A source that repeats gives its whole passes in order, and then the subsample of its partial pass.
     """
 
     def __init__(self, storage: Storage, manifest: Manifest, split: Split = "train") -> None:
@@ -47,14 +47,15 @@ class Dataset:
         self.end_marker_ids = manifest.facts.end_marker_ids
         self.promoted = manifest.facts.promoted
         self.source_names: list[str] = [source["name"] for source in manifest.statistics["sources"]]
-        self._recent = lru_cache(_LOADED_SEGMENTS)(self.load)
+        self._load_cached = lru_cache(_LOADED_SEGMENTS)(self.load)
 
     @classmethod
     def open(cls, storage: Storage, key: str, split: Split = "train") -> "Dataset":
+        """Open the dataset whose key is, or begins with, `key`."""
         return cls(storage, require_manifest(storage, key), split)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (self.storage.uri, self.key, self.split)
+        return _reopen, (self.storage.uri, self.key, self.split)
 
     def __repr__(self) -> str:
         return f"Dataset({self.key!r}, split={self.split!r}, rows={len(self)})"
@@ -63,8 +64,8 @@ class Dataset:
         return self.segments[-1].first_row + self.segments[-1].rows if self.segments else 0
 
     def __getitem__(self, row: int) -> dict[str, list[int]]:
-        segment, position = self._find(row)
-        return self._recent(segment)[position]
+        segment, position = self._locate(row)
+        return self._load_cached(segment)[position]
 
     def __iter__(self) -> Iterator[dict[str, list[int]]]:
         for segment in self.segments:
@@ -75,7 +76,7 @@ class Dataset:
     def segments(self) -> list[Segment]:
         segments, first_row = [], 0
         for number, source in enumerate(self.manifest.sources):
-            for kind in ["held_out"] if self.split == "eval" else ["whole"] * source.passes + ["drawn"]:
+            for kind in ["held_out"] if self.split == "eval" else ["whole"] * source.passes + ["partial"]:
                 for position, shard in enumerate(source.shards):
                     if (count := getattr(shard, kind)).rows:
                         segments.append(
@@ -92,34 +93,36 @@ class Dataset:
     def trained_tokens(self) -> int:
         if self.split == "train":
             return int(self.manifest.statistics["trained_tokens"])
-        return sum(int(self._view(segment, tokens=False)[1].trained.sum()) for segment in self.segments)
+        return sum(int(self._select(segment, tokens=False)[1].trained.sum()) for segment in self.segments)
 
     def statistics(self) -> dict[str, Any]:
-        """The content of `dataset_statistics.json`."""
+        """Return the content of `dataset_statistics.json`."""
         return self.manifest.statistics
 
     def lengths(self, segment: Segment) -> NDArray[np.int64]:
-        return self._view(segment, tokens=False)[1].lengths
+        """Return the length of each of the segment's rows, without decoding their tokens."""
+        return self._select(segment, tokens=False)[1].lengths
 
     def load(self, segment: Segment) -> Rows:
-        shard, rows = self._view(segment, tokens=True)
+        shard, rows = self._select(segment, tokens=True)
         return Rows(shard.samples.tokens, trained_mask(shard.samples), rows.starts, rows.lengths)
 
     def place(self, row: int, parts: Mapping[str, Part] | None = None) -> str:
-        """The file and line of a row. With `parts`, in today's names and traced through blocks."""
-        segment, position = self._find(row)
-        shard, rows = self._view(segment, tokens=False)
+        """Return a row's file and line. With `parts`, under today's names and traced through blocks."""
+        segment, position = self._locate(row)
+        shard, rows = self._select(segment, tokens=False)
         source = self.manifest.sources[segment.source]
-        return describe(
+        return describe_location(
             source.files, source.shards[segment.shard], location_of(shard, rows.samples[position]), parts
         )
 
     def shard(self, source: int, position: int, tokens: bool = True) -> Shard:
+        """Read one shard of a source whole, before any selection. Without `tokens`, those are left empty."""
         entry = self.manifest.sources[source].shards[position]
-        return read_shard(self.storage, keys.shard_key(self._recipes[source], entry.name), entry, tokens)
+        return read_shard(self.storage, keys.shard_key(self._recipe_names[source], entry.name), entry, tokens)
 
     def tokenizer_folder(self) -> Path:
-        """A local folder that `AutoTokenizer` loads, with the template that the rows were made with."""
+        """Return a local folder that `AutoTokenizer` loads, with the template that made the rows."""
         files = {n: s.checksum for n, s in self.manifest.files.items() if n.startswith(f"{TOKENIZER}/")}
         local = Directory(folders.scratch("tokenizers") / keys.digest(files))
         for name, checksum in files.items():
@@ -128,16 +131,16 @@ class Dataset:
         return local.root / TOKENIZER
 
     def file(self, name: str) -> bytes:
-        """One of the files beside the manifest."""
+        """Read and check one of the files in the dataset's folder."""
         key = f"{self.manifest.folder}/{name}"
         data = self.storage.find(key)
         if data is None or checksums.checksum(data) != self.manifest.files[name].checksum:
-            cure = PREPARE_AGAIN if name == HELD_OUT else "Run `aios cache verify --repair`."
-            raise DamagedShard(f"{self.storage.url(key)} is missing or damaged. {cure}")
+            advice = PREPARE_AGAIN if name == HELD_OUT else "Run `aios cache verify --repair`."
+            raise DamagedShard(f"{self.storage.url(key)} is missing or damaged. {advice}")
         return data
 
     @cached_property
-    def _recipes(self) -> list[str]:
+    def _recipe_names(self) -> list[str]:
         return [source.recipe.name for source in self.manifest.sources]
 
     @cached_property
@@ -145,32 +148,38 @@ class Dataset:
         return np.frombuffer(self.file(HELD_OUT) if HELD_OUT in self.manifest.files else b"", HELD_OUT_ROW)
 
     @cached_property
-    def _draws(self) -> list[tuple[list[int], int]]:
-        """For each source: how many usable rows come before each shard and in all, and how many are drawn."""
+    def _partial_passes(self) -> list[tuple[list[int], int]]:
+        """For each source: the usable rows before each shard and in all, and the subsample's size."""
         return [
             (
                 list(accumulate((s.whole.rows for s in source.shards), initial=0)),
-                sum(s.drawn.rows for s in source.shards),
+                sum(s.partial.rows for s in source.shards),
             )
             for source in self.manifest.sources
         ]
 
-    def _find(self, row: int) -> tuple[Segment, int]:
+    def _locate(self, row: int) -> tuple[Segment, int]:
+        """Return the segment that holds `row`, and the row's position in it."""
         row = range(len(self))[operator.index(row)]
         segment = self.segments[bisect_right(self.segments, row, key=lambda segment: segment.first_row) - 1]
         return segment, row - segment.first_row
 
-    def _view(self, segment: Segment, tokens: bool) -> tuple[Shard, View]:
+    def _select(self, segment: Segment, tokens: bool) -> tuple[Shard, SelectedRows]:
         shard = self.shard(segment.source, segment.shard, tokens)
         samples = self.manifest.sources[segment.source].shards[segment.shard].samples
         held_out = self._held_out
         if self.split == "eval":
-            here = (held_out["source"] == segment.source) & (held_out["shard"] == segment.shard)
-            return shard, view(shard.samples, Choice(self.manifest.rule, samples)).only(held_out["row"][here])
-        before, taken = self._draws[segment.source]
-        draw = None if segment.whole else Draw(self.manifest.seed, before[-1], taken, before[segment.shard])
-        return shard, view(shard.samples, Choice(self.manifest.rule, samples, held_out["hash"], draw))
+            in_shard = (held_out["source"] == segment.source) & (held_out["shard"] == segment.shard)
+            rows = select_rows(shard.samples, Choice(self.manifest.rule, samples))
+            return shard, rows.subset(held_out["row"][in_shard])
+        before, size = self._partial_passes[segment.source]
+        subsample = None
+        if not segment.whole:
+            subsample = Subsample(self.manifest.seed, before[-1], size, before[segment.shard])
+        return shard, select_rows(
+            shard.samples, Choice(self.manifest.rule, samples, held_out["hash"], subsample)
+        )
 
 
-def _reopened(storage: str, key: str, split: Split) -> Dataset:
+def _reopen(storage: str, key: str, split: Split) -> Dataset:
     return Dataset.open(open_storage(storage), key, split)

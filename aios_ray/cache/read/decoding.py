@@ -11,7 +11,10 @@ from aios_ray.cache.read.rows import NOT_TRAINED
 
 
 def marked_row(dataset: Dataset, row: int) -> list[tuple[str, bool]]:
-    """A token that holds only the start of a character has no text; the one that completes it has it all."""
+    """Return the text of each of the row's tokens, and whether it is trained.
+
+    A token that holds only the start of a character has no text; the one that completes it has it all.
+    """
     tokenizer, stream = _tokenizer(dataset.tokenizer_folder()), DecodeStream(skip_special_tokens=False)
     values = dataset[row]
     return [

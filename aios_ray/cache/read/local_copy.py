@@ -16,22 +16,22 @@ _DEFAULT_GB = 20
 
 
 def read_shard(storage: Storage, key: str, entry: ShardEntry, tokens: bool = True) -> Shard:
-    """The shard, checked against `entry`, wherever its bytes come from."""
+    """Read a shard from the node's copy or from the storage, and check it against `entry`."""
 
-    def checked(data: bytes | None) -> Shard:
+    def decode(data: bytes | None) -> Shard:
         return Shard.decoded(data, storage.url(key), entry.name, entry.digest, tokens)
 
     if not is_uri(storage.uri):
-        return checked(storage.find(key))
+        return decode(storage.find(key))
     copies = Directory(folders.scratch("shards"))
     copy = copies.root / f"{entry.digest}.parquet"
     with FileLock(folders.scratch("locks") / f"shard-{entry.digest[:2]}"):
         with suppress(OSError, DamagedShard):
-            shard = checked(copy.read_bytes())
+            shard = decode(copy.read_bytes())
             os.utime(copy)
             return shard
         data = storage.find(key)
-        shard = checked(data)
+        shard = decode(data)
         with suppress(OSError):  # With no room for a copy, the next reader downloads again.
             if data and _make_room(copies.root, len(data)):
                 copy.write_bytes(data)
@@ -39,7 +39,7 @@ def read_shard(storage: Storage, key: str, entry: ShardEntry, tokens: bool = Tru
 
 
 def _make_room(folder: Path, size: int) -> bool:
-    """Remove the copies that were used longest ago."""
+    """Remove the least recently used copies until `size` more bytes fit, and tell whether they do."""
     try:
         room = float(os.environ.get("AIOS_LOCAL_COPY_GB", _DEFAULT_GB)) * 1e9 - size
     except ValueError:

@@ -14,12 +14,33 @@ STRIPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]"
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
 
 
-def test_clean_data_gets_no_warning(lab, capsys):
-    downloaded(OLMO2)
+def test_clean_conversations_get_no_warning(lab, capsys):
     lab.write("first.jsonl", chats(50))
-    assert lab.prepare("first.jsonl").result()["warnings"] == []
-    gsm8k = shared("data/as-published/gsm8k_train_500.jsonl")
-    assert lab.prepare(gsm8k, tokenizer={"name_or_path": OLMO2}).result()["warnings"] == []
+    assert lab.prepare("first.jsonl").as_json()["warnings"] == []
+    assert "Warning" not in capsys.readouterr().err
+
+
+def word_problems(lab):
+    """Questions and answers in GSM8K's shape, whose `<<...>>` and `####` only look like special tokens."""
+    problems = [
+        {
+            "question": f"A crate holds {n} pears at $3 each. What\u2019s the price of the crate?",
+            "answer": f"It costs {n} * 3 = $<<{n}*3={3 * n}>>{3 * n}.\n#### {3 * n}",
+        }
+        for n in range(2, 102)
+    ]
+    return lab.write("problems.jsonl", problems)
+
+
+def gsm8k(_lab):
+    return shared("data/as-published/gsm8k_train_500.jsonl")
+
+
+@pytest.mark.parametrize("source", [word_problems, gsm8k])
+def test_clean_questions_get_no_warning_with_a_published_tokenizer(lab, capsys, source):
+    downloaded(OLMO2)
+    result = lab.prepare(source(lab), tokenizer={"name_or_path": OLMO2}).as_json()
+    assert (result["rows"] >= 100, result["dropped"], result["warnings"]) == (True, {}, [])
     assert "Warning" not in capsys.readouterr().err
 
 
@@ -52,32 +73,32 @@ def test_each_finding_has_a_count_and_an_example(lab, capsys, kind, record, temp
         assert warning in capsys.readouterr().err
 
 
-def test_a_prompt_that_is_no_token_prefix_is_cured_by_a_slot(lab):
+def test_a_prompt_that_is_no_token_prefix_is_fixed_by_a_slot(lab):
     downloaded(OLMO2)
     lab.write("chat.jsonl", [chat("Why?", "<think>\nWell.\n</think>\nSo.")])
     tokenizer = {"name_or_path": OLMO2, "chat_template": "tulu_thinker"}
-    (warning,) = lab.prepare("chat.jsonl", tokenizer=tokenizer).result()["warnings"]
+    (warning,) = lab.prepare("chat.jsonl", tokenizer=tokenizer).as_json()["warnings"]
     assert "reserved_slot_tokens" in warning
-    cured = lab.prepare("chat.jsonl", tokenizer=tokenizer | {"reserved_slot_tokens": ["<think>"]})
-    assert cured.result()["warnings"] == []
+    fixed = lab.prepare("chat.jsonl", tokenizer=tokenizer | {"reserved_slot_tokens": ["<think>"]})
+    assert fixed.as_json()["warnings"] == []
 
 
 def test_duplicates_in_large_data_are_estimated(lab, monkeypatch):
     path = lab.write("twice.jsonl", chats(400) * 2)
-    monkeypatch.setattr(request, "_COUNTED_BYTES", path.stat().st_size // 3)
+    monkeypatch.setattr(request, "_EXACT_DUPLICATES_BYTES", path.stat().st_size // 3)
     prepared = lab.prepare("twice.jsonl")
     assert 300 < prepared.dataset.statistics()["audit"]["duplicate"]["rows"] < 500
     assert "about" in prepared.as_json()["warnings"][0]
 
 
-def test_bad_samples_are_counted_and_placed_across_pieces(lab, monkeypatch):
+def test_bad_samples_are_counted_and_located_across_pieces(lab, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 4000)
     path = lab.write("chat.jsonl", chats(300))
     lines = path.read_text().splitlines()
     lines[100:100] = ["", '{"messages": [', ""]
     lines[250] = '{"messages": [{"role": "user", "content": "Hello?"}]}'
     path.write_text("\n".join(lines))
-    result = lab.prepare("chat.jsonl").result()
+    result = lab.prepare("chat.jsonl").as_json()
     assert result["shards_built"] > 5
     assert (result["rows"], sum(result["dropped"].values()), result["dropped"]["no assistant turn"]) == (
         299,
@@ -94,7 +115,7 @@ def test_bad_samples_are_counted_and_placed_across_pieces(lab, monkeypatch):
     assert len([key for key in lab.keys("datasets") if key.endswith("manifest.json")]) == 1
 
 
-def test_a_hit_speaks_of_this_jobs_files(lab):
+def test_a_hit_names_this_jobs_files(lab):
     path = lab.write("old/a.jsonl", [*chats(200), chats(1)[0], chat("Hello?")])
     lab.prepare("old/*.jsonl")
     (lab.folder / "new").mkdir()
@@ -107,16 +128,10 @@ def test_a_hit_speaks_of_this_jobs_files(lab):
         plan(load_job(lab.job_file("new/*.jsonl", max_bad_fraction=0)))
 
 
-def test_plan_warns_of_a_source_that_will_stop_the_job(lab, capsys):
-    lab.write("chat.jsonl", [*chats(5), chat("Hello?")])
-    assert plan(load_job(lab.job_file("chat.jsonl")))["rows"] == 5
-    assert "will probably stop the job: of about 6 samples, 1 are bad" in capsys.readouterr().err
-
-
 def test_a_file_name_that_is_not_unicode(lab):
     lab.write("data/caf\udce9.jsonl", chats(1) * 2)
     for status in ("built", "hit"):
-        result = lab.prepare().result()
+        result = lab.prepare().as_json()
         assert (result["status"], result["warnings"][0].endswith("caf\\udce9.jsonl, line 2.")) == (
             status,
             True,

@@ -1,4 +1,4 @@
-"""Once, and never half: builders that meet, die, or lose their storage."""
+"""A dataset is built once, and whole, when builders run together, are killed, or lose their storage."""
 
 import json
 import subprocess
@@ -19,7 +19,7 @@ def clean_rows(lab):
     return Lab(lab.folder, str(lab.folder / "clean")).rows()
 
 
-def test_jobs_that_ask_together_tokenize_once(any_lab, tmp_path):
+def test_simultaneous_jobs_tokenize_once(any_lab, tmp_path):
     any_lab.write_files()
     any_lab.write("other.jsonl", chats(1, seed=9))
     any_lab.prepare("other.jsonl")
@@ -92,7 +92,7 @@ def test_a_full_disk(lab, tmp_path):
         "cannot mount a disk",
     )
     lab.write_files(files=12, rows=200)
-    expected = lab.prepare().result()
+    expected = lab.prepare().as_json()
     (disk := tmp_path / "disk").mkdir()
     script = """
         disk=$1; shift

@@ -1,4 +1,4 @@
-"""Never stale, and never needless."""
+"""A key changes with all that changes the rows, and with nothing else."""
 
 import json
 import os
@@ -6,10 +6,7 @@ import shutil
 
 import pytest
 
-from aios_ray.cache.build.explain import explain_miss
-from aios_ray.cache.build.request import request_of
 from aios_ray.errors import AiosError
-from aios_ray.job import load_job
 from aios_ray.job.file import dotted, settings_of
 from aios_ray.sources import PieceReader
 from aios_ray.tokenization.engine import Engine
@@ -142,21 +139,3 @@ def test_a_key_trains_with_the_raw_data_gone(any_lab):
         json.loads((again.dataset.tokenizer_folder() / "tokenizer.json").read_bytes())["model"]["type"]
         == "BPE"
     )
-
-
-def test_a_miss_explains_itself(lab):
-    def why(*overrides):
-        return explain_miss(request_of(load_job(lab.job_file(), overrides)))
-
-    lab.write_files(files=38, rows=2)
-    assert why() == "No stored dataset is like this one."
-    key = lab.prepare().dataset.key
-    lab.prepare(overrides=["data.train_on=all", "data.seed=5"])
-    assert why("tokenizer.chat_template=tulu") == f"Compared with dataset {key[:12]}: template changed."
-    assert why("data.max_seq_length=64").endswith(": max_seq_length changed from 4096 to 64.")
-    assert "the amount, limit or hold-out of" in why("data.sources.0.rows=5")
-    lab.write_files(files=40, rows=2)
-    assert why().endswith(": 2 of 40 files are new; 38 reused.")
-    assert why("data.train_on=last_assistant").endswith("2 of 40 files are new; 0 reused.")
-    prepared = lab.prepare()
-    assert (prepared.shards_built, prepared.shards_reused) == (2, 38)

@@ -1,4 +1,4 @@
-"""Never lost: `rm` and `gc` take only what nobody needs."""
+"""`rm` and `gc` remove only what nobody needs."""
 
 import os
 import threading
@@ -105,7 +105,7 @@ def test_gc_beside_a_build_spares_its_new_and_its_reused_shards(any_lab, monkeyp
     assert any_lab.prepare(repair=True).status == "hit"
 
 
-def test_a_build_waits_for_a_gc_that_has_already_looked(lab):
+def test_a_build_waits_for_a_gc_that_has_already_listed_the_cache(lab):
     lab.write_files()
     lab.storage.delete([f"datasets/{lab.prepare().dataset.key}/manifest.json"])
     looked = threading.Event()
@@ -123,7 +123,7 @@ def test_a_build_waits_for_a_gc_that_has_already_looked(lab):
     assert (removal.result().shards, prepared.shards_built, len(list(prepared.dataset))) == (3, 3, 60)
 
 
-def test_a_hit_that_gc_has_already_condemned_is_made_again(lab, monkeypatch):
+def test_a_hit_that_gc_is_about_to_remove_is_rebuilt(lab, monkeypatch):
     lab.write_files()
     key, decided, finish = lab.prepare().dataset.key, threading.Event(), garbage._Sweep.finish
 

@@ -1,5 +1,4 @@
 import json
-import pickle
 from collections import Counter
 
 import pytest
@@ -28,8 +27,8 @@ def everything(lab):
     return lab.rows()
 
 
-def checked(lab, *sources, **settings):
-    """The rows of a mix that must tokenize nothing, and whose statistics must be those of the rows."""
+def checked_rows(lab, *sources, **settings):
+    """Return the rows of a mix that must tokenize nothing, and whose statistics must be those of the rows."""
     prepared = lab.prepare(*sources, **settings)
     rows, statistics = list(prepared.dataset), prepared.dataset.statistics()
     assert prepared.shards_built == 0
@@ -51,19 +50,19 @@ def checked(lab, *sources, **settings):
         ({"rows": 130}, 130),
     ],
 )
-def test_amounts_are_whole_passes_and_then_a_draw_in_order(lab, everything, amount, count):
-    rows = checked(lab, {"path": FILES, **amount})
+def test_amounts_are_whole_passes_and_then_a_subsample_in_order(lab, everything, amount, count):
+    rows = checked_rows(lab, {"path": FILES, **amount})
     whole = count // 100 * 100
     assert len(rows) == count
     assert rows[:whole] == everything * (count // 100)
     assert rows[whole:] == [row for row in everything if row in rows[whole:]]
 
 
-def test_the_seed_decides_the_draw_and_the_shards_do_not(lab, everything):
+def test_the_seed_decides_the_subsample_and_the_shards_do_not(lab, everything):
     half = {"path": FILES, "fraction": 0.5, "eval_rows": 5}
-    assert checked(lab, half) != checked(lab, half, seed=1)
+    assert checked_rows(lab, half) != checked_rows(lab, half, seed=1)
     lab.write("one.jsonl", [record for n in range(4) for record in chats(25, seed=n)])
-    assert lab.rows(half | {"path": "one.jsonl"}) == checked(lab, half)
+    assert lab.rows(half | {"path": "one.jsonl"}) == checked_rows(lab, half)
 
 
 @pytest.mark.parametrize("buckets", [3, 1024])
@@ -71,16 +70,16 @@ def test_the_seed_decides_the_draw_and_the_shards_do_not(lab, everything):
 def test_trained_tokens_takes_just_enough_rows(lab, everything, monkeypatch, share, buckets):
     monkeypatch.setattr(mixer, "_BUCKETS", buckets)
     wanted = max(1, int(share * sum(map(trained, everything))))
-    rows = checked(lab, {"path": FILES, "trained_tokens": wanted})
+    rows = checked_rows(lab, {"path": FILES, "trained_tokens": wanted})
     assert sum(map(trained, rows)) >= wanted
-    assert rows == checked(lab, {"path": FILES, "rows": len(rows)})
+    assert rows == checked_rows(lab, {"path": FILES, "rows": len(rows)})
     if len(rows) > 1:
-        assert sum(map(trained, checked(lab, {"path": FILES, "rows": len(rows) - 1}))) < wanted
+        assert sum(map(trained, checked_rows(lab, {"path": FILES, "rows": len(rows) - 1}))) < wanted
 
 
 @pytest.mark.parametrize("limit", [1, 25, 26, 99, 500])
 def test_limit_takes_the_first_samples(lab, everything, limit):
-    assert checked(lab, {"path": FILES, "limit": limit}) == everything[:limit]
+    assert checked_rows(lab, {"path": FILES, "limit": limit}) == everything[:limit]
 
 
 def test_limit_reads_no_further_than_it_must(lab):
@@ -105,7 +104,7 @@ def test_held_out_rows_leave_every_source_and_every_copy(lab, everything):
     lab.write("again.jsonl", chats(25, seed=0) * 2)
     lab.prepare("again.jsonl")
     sources = {"path": FILES, "eval_rows": 30}, {"path": "again.jsonl", "eval_rows": 3}
-    training = ids(checked(lab, *sources))
+    training = ids(checked_rows(lab, *sources))
     dataset = aios_ray.open_dataset(lab.prepare(*sources).dataset.key, lab.location, split="eval")
     held_out = ids(dataset)
     assert len(held_out) == len(set(held_out)) == 33
@@ -113,7 +112,7 @@ def test_held_out_rows_leave_every_source_and_every_copy(lab, everything):
     assert training == [row for row in ids(everything + everything[:25] * 2) if row not in held_out]
     dropped = dataset.statistics()["dropped"]
     assert dropped == {"copy or rest of a held-out sample": 150 - 33 - len(training)}
-    assert len(checked(lab, sources[0] | {"fraction": 0.5})) == 35
+    assert len(checked_rows(lab, sources[0] | {"fraction": 0.5})) == 35
 
 
 def test_no_part_of_a_held_out_text_is_trained(lab):
@@ -130,19 +129,19 @@ def test_overlong_rules(lab):
     )
     text, short, long_answer, _ = ids(lab.rows("mixed.jsonl"))
     assert text[-1] == END != text[-2]
-    assert ids(checked(lab, "mixed.jsonl", max_seq_length=16)) == [
+    assert ids(checked_rows(lab, "mixed.jsonl", max_seq_length=16)) == [
         text[:16],
         text[16:32],
         text[32:],
         short,
         long_answer[:16],
     ]
-    assert ids(checked(lab, "mixed.jsonl", max_seq_length=16, overlong="truncate")) == [
+    assert ids(checked_rows(lab, "mixed.jsonl", max_seq_length=16, overlong="truncate")) == [
         text[:16],
         short,
         long_answer[:16],
     ]
-    assert ids(checked(lab, "mixed.jsonl", max_seq_length=16, overlong="drop")) == [short]
+    assert ids(checked_rows(lab, "mixed.jsonl", max_seq_length=16, overlong="drop")) == [short]
     statistics = lab.prepare("mixed.jsonl", max_seq_length=16, max_bad_fraction=0).dataset.statistics()
     assert (statistics["dropped"], statistics["truncated"]) == ({"no label left after truncation": 1}, 1)
 
@@ -167,13 +166,3 @@ def test_shares_of_the_mix(lab, everything):
 def test_impossible_amounts(lab, everything, source, message):
     with pytest.raises(AiosError, match=message):
         lab.prepare({"path": FILES, **source})
-
-
-def test_a_dataset_is_a_sequence(lab, everything):
-    dataset = aios_ray.open_dataset(lab.prepare().dataset.key[:6], lab.location)
-    assert [dataset[n] for n in (99, 0, -1, 40)] == [everything[n] for n in (99, 0, -1, 40)]
-    assert pickle.loads(pickle.dumps(dataset))[7] == everything[7]
-    assert dataset.place(26) == f"{lab.folder / 'data/1.jsonl'}, line 2"
-    assert len(aios_ray.open_dataset(dataset.key, lab.location, "eval")) == 0
-    with pytest.raises(IndexError):
-        dataset[100]
