@@ -1,4 +1,4 @@
-"""Which characters of a sample are trained."""
+"""Choosing which spans of a sample are trained, and why a sample is dropped."""
 
 import re
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ import msgspec
 
 from aios_ray.job.data import TrainOn
 from aios_ray.sources.samples import Bad, Conversation, Message, Sample
-from aios_ray.tokenization.masking.gaps import Located
-from aios_ray.tokenization.masking.turns import TurnFinder
+from aios_ray.tokenization.masking.alignment import AlignedText
+from aios_ray.tokenization.masking.finder import SpanFinder
 from aios_ray.tokenization.templates.template import Refusal, Template, reasoning_of
 from aios_ray.tokenization.tokenized import (
     NO_ASSISTANT_TURN,
@@ -21,24 +21,30 @@ from aios_ray.tokenization.tokenized import (
 
 
 class Labelled(msgspec.Struct, frozen=True, gc=False):
+    """A sample's text, and the characters of it that are trained."""
+
     text: str
     cuts: list[int]
-    """Three for each trained stretch: its start, its end, and the end of the generation prompt, or 0."""
+    """Three offsets for each trained span: its start, its end, and the generation prompt's end or 0."""
     flags: int
+    """The `Flag` bits, which the audit reports."""
 
 
 class Labeller:
+    """Renders samples with one template, and applies `data.train_on` and the messages' weights."""
+
     def __init__(
         self, template: Template | None, train_on: TrainOn, special_tokens: Sequence[str], fast: bool
     ) -> None:
-        self.finder = TurnFinder(template, fast) if template else None
+        self.finder = SpanFinder(template, fast) if template else None
         self._train_on = train_on
         self._special = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
 
     def label(self, sample: Sample) -> Labelled | Bad:
+        """Return the sample's text and trained spans, or the reason why it is dropped."""
         if isinstance(sample, Conversation):
             try:
-                return self._conversation(sample)
+                return self._label_conversation(sample)
             except Refusal as refusal:
                 return Bad(REFUSED, " ".join(str(refusal).split())[:300])
         if isinstance(sample, Bad):
@@ -49,7 +55,7 @@ class Labeller:
             sample, [], Flag.TEXT | Flag.SPECIAL_TOKEN if self._special.search(sample) else Flag.TEXT
         )
 
-    def _conversation(self, conversation: Conversation) -> Labelled | Bad:
+    def _label_conversation(self, conversation: Conversation) -> Labelled | Bad:
         if self.finder is None:
             raise SampleError(
                 "it holds conversations, but the tokenizer has no chat template. "
@@ -57,13 +63,13 @@ class Labeller:
             )
         messages = conversation.messages
         flags, answers, trained = 0, [], set()
-        for number, message in enumerate(messages):
+        for index, message in enumerate(messages):
             if self._special.search(message["content"]):
                 flags = Flag.SPECIAL_TOKEN.value
             if message["role"] == "assistant":
-                answers.append(number)
+                answers.append(index)
                 if "weight" not in message:
-                    trained.add(number)
+                    trained.add(index)
         if self._train_on == "all" and len(trained) == len(answers):
             text = self.finder.template.render(conversation)
             return Labelled(text, [0, len(text), 0], flags) if text else Bad(NOTHING_TO_TRAIN)
@@ -71,46 +77,46 @@ class Labeller:
             roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
             return Bad(NO_ASSISTANT_TURN, f"its roles are: {roles[:100]}")
 
-        located = self.finder.locate(conversation)
-        if located is None or not located.turns:
+        aligned = self.finder.find(conversation)
+        if aligned is None or not aligned.spans:
             return Bad(TURNS_NOT_FOUND, "the template's text does not show where the answers are")
         if self._train_on == "last_assistant":
             trained &= {answers[-1]}
-        cuts = self._cuts(located, trained)
+        cuts = self._cuts(aligned, trained)
         if not cuts:
             return Bad(NOTHING_TO_TRAIN, "its answers are empty or have weight 0")
-        return Labelled(located.text, cuts, flags | _findings(located, messages, trained))
+        return Labelled(aligned.text, cuts, flags | _audit_flags(aligned, messages, trained))
 
-    def _cuts(self, located: Located, trained: set[int]) -> list[int]:
+    def _cuts(self, aligned: AlignedText, trained: set[int]) -> list[int]:
         if self._train_on == "all":
-            skipped = [turn for turn in located.turns if turn.message not in trained]
-            starts, ends = [0, *(t.end for t in skipped)], [*(t.start for t in skipped), len(located.text)]
+            skipped = [span for span in aligned.spans if span.message not in trained]
+            starts, ends = [0, *(s.end for s in skipped)], [*(s.start for s in skipped), len(aligned.text)]
             return [cut for a, b in zip(starts, ends, strict=True) if a < b for cut in (a, b, 0)]
         cuts: list[int] = []
-        for turn in located.turns:
-            if turn.message in trained and turn.start < turn.end:
-                cuts += turn.start, turn.end, turn.prompt_end
+        for span in aligned.spans:
+            if span.message in trained and span.start < span.end:
+                cuts += span.start, span.end, span.prompt_end
         return cuts
 
 
-def _findings(located: Located, messages: list[Message], trained: set[int]) -> int:
-    flags = Flag.LEFT_OUT.value if located.leaves_out else 0
-    for turn in located.turns:
-        if not turn.closed and turn.message in trained:
+def _audit_flags(aligned: AlignedText, messages: list[Message], trained: set[int]) -> int:
+    flags = Flag.LEFT_OUT.value if aligned.leaves_out else 0
+    for span in aligned.spans:
+        if not span.has_end_marker and span.message in trained:
             flags |= Flag.NO_END_MARKER.value
-    if located.rewritten and _strips_reasoning(located, messages, trained):
+    if aligned.may_be_rewritten and _strips_reasoning(aligned, messages, trained):
         flags |= Flag.REASONING_STRIPPED.value
     return flags
 
 
-def _strips_reasoning(located: Located, messages: list[Message], trained: set[int]) -> bool:
-    text = located.text
-    kept = {t.message for t in located.turns if _reasoning(messages[t.message]) in text[t.start : t.end]}
+def _strips_reasoning(aligned: AlignedText, messages: list[Message], trained: set[int]) -> bool:
+    text = aligned.text
+    kept = {s.message for s in aligned.spans if _reasoning(messages[s.message]) in text[s.start : s.end]}
     return any(_reasoning(messages[n]) for n in trained - kept)
 
 
 def _reasoning(message: Message) -> str:
-    """The first line of the message's reasoning, if it has any."""
+    """Return the first line of the message's reasoning, or an empty string if it has none."""
     reasoning = reasoning_of(message)
     if not isinstance(reasoning, str):
         thought, closed, _ = message["content"].partition("</think>")

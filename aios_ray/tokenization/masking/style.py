@@ -1,137 +1,151 @@
-"""What one template writes to open and close an assistant turn, learned from a few marked conversations."""
+"""A template's assistant header and end marker, learned from the skeletons of a few short conversations."""
 
 import re
 from dataclasses import dataclass
 from functools import reduce
 
 from aios_ray.sources.samples import Message
-from aios_ray.tokenization.masking.marks import (
-    CALL,
-    Marked,
-    atoms,
-    pattern_of,
-    render_marked,
-    shared_end,
-    shared_start,
-    stand_in,
-)
+from aios_ray.tokenization.masking.matching import common_prefix, common_suffix, pattern_of, split_words
+from aios_ray.tokenization.masking.placeholders import TOOL_CALL, Skeleton, render_skeleton, with_placeholders
 from aios_ray.tokenization.templates.probes import CALLING_TURN, TOOL_RESULT, TOOLS
 from aios_ray.tokenization.templates.template import Template
 
-_OPENINGS = [(), ("system",), ("user", "assistant"), ("system", "user", "assistant")]
-"""Some templates refuse a conversation without a system turn, some one with it, and some a short one."""
+_HISTORIES = [(), ("system",), ("user", "assistant"), ("system", "user", "assistant")]
+"""The roles to try in front of each conversation.
+
+Some templates refuse a conversation without a system turn, some one with it, and some a short one.
+"""
 
 
 @dataclass(frozen=True)
 class Style:
+    """What one template writes around the assistant's turns."""
+
     is_known: bool = False
-    """False if the template renders none of the marked conversations."""
+    """Whether the template renders any of the conversations that the style is learned from."""
     header: re.Pattern[str] | None = None
-    """Finds what opens every assistant turn, if anything does."""
+    """Finds the header, the text that opens every assistant turn. None if the template has no such text."""
     prompt_tail: str = ""
     """What the generation prompt adds to the header, such as `<think>`. It is header too, where it stands."""
     has_prompt: bool = False
+    """Whether the template writes a generation prompt when asked for one."""
     closer: str = ""
-    """What closes an assistant turn that a user's turn follows."""
+    """The end marker of an assistant turn that a user's turn follows."""
     last_closer: str = ""
+    """The end marker of an assistant turn that ends the conversation."""
     epilogue: str = ""
-    """What the template writes at the very end, whoever spoke last. It closes no turn."""
+    """What the template writes at the very end, whoever spoke last. It is part of no end marker."""
     renders_calls: bool = False
+    """Whether the template writes the arguments of tool calls."""
 
 
 def learn_style(template: Template, with_tools: bool = False) -> Style:
+    """Learn the style of `template`, by comparing the literals of conversations that differ in one way."""
     tools = TOOLS if with_tools else None
-    user, assistant, _, next_assistant = two_rounds = _marked("user", "assistant", "user", "assistant")
-    openings = (_marked(*roles, first=5) for roles in _OPENINGS)
-    opening = next((o for o in openings if render_marked(template, [*o, user, assistant], tools)), None)
-    if opening is None:
+    user, assistant, next_user, next_assistant = _messages("user", "assistant", "user", "assistant")
+    histories = (_messages(*roles, first=5) for roles in _HISTORIES)
+    history = next((h for h in histories if render_skeleton(template, [*h, user, assistant], tools)), None)
+    if history is None:
         return Style()
 
-    def render(*messages: Message, prompt: bool = False) -> Marked | None:
-        return render_marked(template, [*opening, *messages], tools, prompt)
+    def render(*messages: Message, prompt: bool = False) -> Skeleton | None:
+        return render_skeleton(template, [*history, *messages], tools, prompt)
 
-    def ending(*messages: Message, prompt: bool = False) -> str:
-        marked = render(*messages, prompt=prompt)
-        return marked.frames[-1] if marked else ""
+    def last_literal(*messages: Message, prompt: bool = False) -> str:
+        skeleton = render(*messages, prompt=prompt)
+        return skeleton.literals[-1] if skeleton else ""
 
-    single, double = render(user, assistant), render(*two_rounds)
-    called = render(user, stand_in(CALLING_TURN, 1, content=False), stand_in(TOOL_RESULT, 2), next_assistant)
+    one_round, two_rounds = render(user, assistant), render(user, assistant, next_user, next_assistant)
+    call, result = with_placeholders(CALLING_TURN, 1, content=False), with_placeholders(TOOL_RESULT, 2)
+    tool_round = render(user, call, result, next_assistant)
+
+    # Between a question and its answer stand the user's end marker and the header.
     # What only some answers begin with is no part of the header.
     thought = f"{assistant['content']}\n</think>\n\nYes."
     answers = [assistant | {"content": text} for text in (thought, f"<think>\n{thought}")]
-    variants = [render(user, answer) for answer in (*answers, stand_in(assistant, 1, reasoning=True))]
-    leads = [marked.before(1) for marked in (single, double, called, *variants) if marked]
-    lead = reduce(shared_start, [text for text in leads if text is not None] or [""])
+    answers.append(with_placeholders(assistant, 1, reasoning=True))
+    skeletons = [one_round, two_rounds, tool_round, *(render(user, answer) for answer in answers)]
+    before_answers = [skeleton.literal_before(1) for skeleton in skeletons if skeleton]
+    before_answer = reduce(common_prefix, [text for text in before_answers if text is not None] or [""])
 
-    user_ending, prompt = ending(user), ending(user, prompt=True)
-    has_prompt = not user_ending.startswith(prompt)
+    after_question, prompt = last_literal(user), last_literal(user, prompt=True)
+    has_prompt = not after_question.startswith(prompt)
     if has_prompt:
-        lead = shared_start(prompt, lead)
-    user_closer = shared_start(lead, user_ending)
-    after_question = user_ending[len(shared_start(user_ending, lead)) :]
-    header = lead[len(user_closer) :]
+        before_answer = common_prefix(prompt, before_answer)
+    user_end_marker = common_prefix(before_answer, after_question)
+    user_epilogue = after_question[len(common_prefix(after_question, before_answer)) :]
+    header = before_answer[len(user_end_marker) :]
     if header_ends_user_turn := not header.strip():
-        header, user_closer = user_closer, ""
+        header, user_end_marker = user_end_marker, ""
 
-    last_closer = ending(user, assistant)
-    prompted = ending(user, assistant, prompt=True)
-    known_closers = [last_closer, user_closer]
+    # After an answer stands its end marker, and then the user's header or the epilogue.
+    last_end_marker = last_literal(user, assistant)
+    prompted = last_literal(user, assistant, prompt=True)
+    candidates = [last_end_marker, user_end_marker]
     if header.strip() and (found := pattern_of(header).search(prompted)):
-        known_closers.append(prompted[: found.start()])
-    closer = _closer(double, known_closers) if double else last_closer
-    if single and single.marks and single.marks[-1].message != 1:  # Something is repeated after the answer.
-        last_closer = closer
-    if double and header_ends_user_turn and not has_prompt and shared_end(last_closer, header).strip():
-        closer = _without_opener(closer, double.frames[0])
-        epilogue = last_closer[len(closer) :]
+        candidates.append(prompted[: found.start()])
+    end_marker = _end_marker(two_rounds, candidates) if two_rounds else last_end_marker
+    if one_round and one_round.placeholders and one_round.placeholders[-1].message != 1:
+        last_end_marker = end_marker  # The template repeats another message after the answer.
+    header_always_follows = header_ends_user_turn and not has_prompt
+    if two_rounds and header_always_follows and common_suffix(last_end_marker, header).strip():
+        end_marker = _without_header_tag(end_marker, two_rounds.literals[0])
+        epilogue = last_end_marker[len(end_marker) :]
     else:
-        epilogue = _epilogue(last_closer, after_question, template.eos_token)
+        epilogue = _epilogue(last_end_marker, user_epilogue, template.eos_token)
 
     # Where answers open in several ways, what they share may stand before a question just as well.
-    is_telling = not (double and len(set(leads)) > 1 and pattern_of(header).search(double.before(2) or ""))
-    has_header = bool(header.strip()) and is_telling
+    is_ambiguous = (
+        two_rounds
+        and len(set(before_answers)) > 1
+        and pattern_of(header).search(two_rounds.literal_before(2) or "")
+    )
     return Style(
         is_known=True,
-        header=pattern_of(header) if has_header else None,
-        prompt_tail=prompt[len(lead) :] if has_prompt and is_telling else "",
+        header=pattern_of(header) if header.strip() and not is_ambiguous else None,
+        prompt_tail=prompt[len(before_answer) :] if has_prompt and not is_ambiguous else "",
         has_prompt=has_prompt,
-        closer=closer,
-        last_closer=last_closer.removesuffix(epilogue),
+        closer=end_marker,
+        last_closer=last_end_marker.removesuffix(epilogue),
         epilogue=epilogue,
-        renders_calls=called is not None and any(mark.kind == CALL for mark in called.marks),
+        renders_calls=tool_round is not None and any(p.kind == TOOL_CALL for p in tool_round.placeholders),
     )
 
 
-def _epilogue(last_closer: str, after_question: str, eos_token: str | None) -> str:
-    """The end of `last_closer` that also follows a last question, unless the model needs it to stop."""
-    if shared_end(after_question, last_closer) != after_question:
-        return ""
-    epilogue = shared_end(last_closer, after_question)
-    is_needed = not last_closer.removesuffix(epilogue).strip() or (eos_token and eos_token in epilogue)
-    return "" if is_needed else epilogue
+def _messages(*roles: str, first: int = 0) -> list[Message]:
+    return [with_placeholders({"role": role}, index) for index, role in enumerate(roles, first)]
 
 
-def _marked(*roles: str, first: int = 0) -> list[Message]:
-    return [stand_in({"role": role}, position) for position, role in enumerate(roles, first)]
-
-
-def _closer(two_rounds: Marked, known_closers: list[str]) -> str:
-    """Between an answer and the next question stand a closer and a header. This finds where they meet."""
-    between = two_rounds.before(2)
+def _end_marker(two_rounds: Skeleton, candidates: list[str]) -> str:
+    """Return the first answer's end marker, split from the user's header that follows it."""
+    between = two_rounds.literal_before(2)
     if between is None:
-        between = two_rounds.before(3) or ""
-    closer = max((shared_start(between, known) for known in known_closers), key=len)
-    if closer.strip() and any(shared_start(known, between) == known for known in known_closers if known):
-        return closer
-    # This closer is seen nowhere else, so tell it from the header that the first question has too.
-    user_header = shared_end(between, two_rounds.before(0) or "")
+        between = two_rounds.literal_before(3) or ""
+    end_marker = max((common_prefix(between, candidate) for candidate in candidates), key=len)
+    if end_marker.strip() and any(common_prefix(c, between) == c for c in candidates if c):
+        return end_marker
+    # This end marker is seen nowhere else, so tell it from the header that the first question has too.
+    user_header = common_suffix(between, two_rounds.literal_before(0) or "")
     rest = between.removesuffix(user_header) if user_header.strip() else ""
-    return rest if len(rest.strip()) > len(closer.strip()) else closer if closer.strip() else ""
+    if len(rest.strip()) > len(end_marker.strip()):
+        return rest
+    return end_marker if end_marker.strip() else ""
 
 
-def _without_opener(closer: str, beginning: str) -> str:
-    """Drop a tag with which all headers begin. The text itself begins with that tag, perhaps after BOS."""
-    *rest, last = atoms(closer) or [""]
-    return (
-        "".join(rest) if last in atoms(beginning)[:2] and last.strip() and "".join(rest).strip() else closer
-    )
+def _without_header_tag(end_marker: str, first_literal: str) -> str:
+    """Drop from `end_marker` a last tag with which all headers begin.
+
+    The conversation itself begins with such a tag, perhaps after BOS.
+    """
+    *words, last = split_words(end_marker) or [""]
+    rest = "".join(words)
+    return rest if last in split_words(first_literal)[:2] and last.strip() and rest.strip() else end_marker
+
+
+def _epilogue(after_answer: str, user_epilogue: str, eos_token: str | None) -> str:
+    """Return the end of `after_answer` that also follows a last question, unless the model stops by it."""
+    if common_suffix(user_epilogue, after_answer) != user_epilogue:
+        return ""
+    epilogue = common_suffix(after_answer, user_epilogue)
+    is_needed = not after_answer.removesuffix(epilogue).strip() or (eos_token and eos_token in epilogue)
+    return "" if is_needed else epilogue

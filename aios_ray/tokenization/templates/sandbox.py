@@ -13,7 +13,7 @@ from aios_ray.errors import AiosError
 
 MAX_OUTPUT_CHARACTERS = 100_000_000
 MAX_STEPS = 10_000_000
-"""Counts the numbers that `range` gives, and calls."""
+"""The most steps for one render. A step is a call, or a number that `range` gives."""
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _FIELD_WIDTH = re.compile(r"(?:%[-+ #0.]*|:[^{}\d]{0,4})(\d+)")
@@ -27,7 +27,7 @@ def to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    _check(indent if isinstance(indent, int) else 0)
+    _check_size(indent if isinstance(indent, int) else 0)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -39,32 +39,32 @@ def bounded_text(chunks: Iterable[str]) -> str:
         kept.append(chunk)
         size += len(chunk)
         if size > MAX_OUTPUT_CHARACTERS:
-            _runaway()
+            _stop_runaway()
     return "".join(kept)
 
 
-def _runaway() -> NoReturn:
+def _stop_runaway() -> NoReturn:
     raise AiosError(
         f"The chat template writes over {MAX_OUTPUT_CHARACTERS:,} characters, or counts over "
         f"{MAX_STEPS:,} steps, for one sample. Correct it, or set another tokenizer.chat_template."
     )
 
 
-def _check(size: int) -> None:
+def _check_size(size: int) -> None:
     if size > MAX_OUTPUT_CHARACTERS:
-        _runaway()
+        _stop_runaway()
 
 
 def _check_growth(name: str, value: Any, arguments: list[Any]) -> None:
-    """Look ahead for the filters and methods that can make a long text of a short one."""
+    """Stop a filter or string method before it runs, if it would make too long a text of a short one."""
     if not isinstance(value, str):
         return
     if name in _PADDING:
-        _check(max((argument for argument in arguments if isinstance(argument, int)), default=0))
+        _check_size(max((argument for argument in arguments if isinstance(argument, int)), default=0))
     elif name == "replace" and len(arguments) == 2:
-        _check(value.count(str(arguments[0])) * len(str(arguments[1])))
+        _check_size(value.count(str(arguments[0])) * len(str(arguments[1])))
     elif name == "format":
-        _check(max(map(int, _FIELD_WIDTH.findall(value)), default=0))
+        _check_size(max(map(int, _FIELD_WIDTH.findall(value)), default=0))
 
 
 def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,13 +78,13 @@ def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
 
 class _BoundedNamespace(Namespace):
-    """A namespace is the only place where a loop can keep a value that grows."""
+    """A Jinja namespace that bounds its values: it is the only place where a loop can keep one growing."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
             raise SecurityError(f"a namespace cannot hold {name}")
         if isinstance(value, str | list):
-            _check(len(value))
+            _check_size(len(value))
         super().__setitem__(name, value)
 
 
@@ -96,6 +96,8 @@ def _namespace(*sources: Any, **values: Any) -> Namespace:
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja2's immutable sandbox, which also stops a template that writes or loops without end."""
+
     intercepted_binops = frozenset({"*", "**", "%"})
     concat = staticmethod(bounded_text)  # It joins the text of macros and blocks.
 
@@ -110,7 +112,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def _count(self, steps: int) -> None:
         self.steps += steps
         if self.steps > MAX_STEPS:
-            _runaway()
+            _stop_runaway()
 
     def _range(self, *arguments: int) -> range:
         numbers = safe_range(*arguments)
@@ -118,7 +120,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return numbers
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` is most of what templates do, and Jinja2 finds it only after a failed look-up."""
+        """Try a dict's keys first: templates mostly read `message.role`, which Jinja2 tries last."""
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
         return super().getattr(obj, attribute)
@@ -134,8 +136,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if operator == "%":
             _check_growth("format", left, [])
         elif operator == "**":
-            _check(abs(right) * 1000)
+            _check_size(abs(right) * 1000)
         else:
             sizes = [len(side) if isinstance(side, str | list | tuple) else side for side in (left, right)]
-            _check(0 if sizes == [left, right] else sizes[0] * sizes[1])
+            _check_size(0 if sizes == [left, right] else sizes[0] * sizes[1])
         return super().call_binop(context, operator, left, right)

@@ -14,10 +14,10 @@ from aios_ray.tokenization.templates.probes import CALLING
 from aios_ray.tokenization.templates.sandbox import Sandbox, bounded_text, to_json
 
 TEMPLATE_DATE = datetime(2026, 1, 1)
-"""What `strftime_now` sees. The real date would give other tokens every day."""
+"""The date that `strftime_now` sees. The real date would give other tokens every day."""
 
 _MINIJINJA_FUEL = 200_000
-"""Instructions for one short conversation. Past them it goes to Jinja2, where the output is bounded."""
+"""minijinja's instruction limit for one conversation. Past it Jinja2 renders, with bounded output."""
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
@@ -29,6 +29,8 @@ class Refusal(Exception):
 
 
 class Template:
+    """A compiled chat template, with the variables that it sees, such as `eos_token`."""
+
     def __init__(self, text: str, variables: Mapping[str, Any], date: datetime = TEMPLATE_DATE) -> None:
         # `with` scopes variables as transformers' `generation` tag does, and both engines know it.
         self._text = _GENERATION_TAG.sub(r"\1with\2", text)
@@ -61,7 +63,7 @@ class Template:
         return True
 
     def as_taken(self, messages: list[Message]) -> list[Message]:
-        """`messages`, with the arguments of tool calls in the form that this template takes."""
+        """Return `messages` with the arguments of tool calls in the form that this template takes."""
         if not self._arguments_as_text:
             return messages
         return [
@@ -72,7 +74,7 @@ class Template:
         ]
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
-        """What `apply_chat_template` gives; with `prompt`, ending in the generation prompt."""
+        """Return what `apply_chat_template` gives, with the generation prompt if `prompt` is set."""
         self._sandbox.steps = 0
         try:
             return bounded_text(
@@ -88,7 +90,10 @@ class Template:
             raise Refusal(f"{type(error).__name__}: {error}") from error
 
     def fast_renderer(self) -> Callable[[list[Message]], str | None] | None:
-        """minijinja on this template, if it compiles there. It gives None where it fails."""
+        """Return a function that renders messages in minijinja, or None if the template does not compile.
+
+        The function returns None for messages on which minijinja fails.
+        """
         try:
             engine = minijinja.Environment(
                 templates={"chat": self._text},
@@ -113,11 +118,12 @@ class Template:
 
 
 def reasoning_of(message: Message) -> Any:
+    """Return the message's reasoning field, whichever name it has, or None."""
     return next((message[field] for field in REASONING_FIELDS if field in message), None)
 
 
 def _with_reasoning_aliases(message: Message) -> Message:
-    """transformers offers reasoning under both names that templates look for."""
+    """Return `message` with its reasoning under both names that templates use, as transformers does."""
     if len(message) == 2 or (reasoning := reasoning_of(message)) is None:
         return message
     return {"thinking": reasoning} | message | {"reasoning_content": reasoning}

@@ -26,7 +26,7 @@ _WORD = re.compile(r"(answer|other)(\d+)(?:from|to)", re.IGNORECASE)
 
 @cache
 def stock_templates():
-    """The templates of the `trl` package that render plain text, by name."""
+    """Return the templates of the `trl` package that render plain text, by name."""
     folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
     return {
         path.stem: path.read_text(encoding="utf-8")
@@ -36,7 +36,7 @@ def stock_templates():
 
 
 def rendered(template, messages, tools=None, prompt=False, **variables):
-    """What `apply_chat_template` runs, on the date that our templates see. None if the template refuses."""
+    """Render as `apply_chat_template` does, on the date that our templates see. Return None on a refusal."""
     try:
         with patch.object(chat_template_utils, "datetime", _STOPPED_CLOCK):
             texts, _ = chat_template_utils.render_jinja_template(
@@ -48,7 +48,7 @@ def rendered(template, messages, tools=None, prompt=False, **variables):
 
 
 def faults(text, trained):
-    """What is wrong with training the characters of `text` at which `trained` is true."""
+    """List what is wrong with training the characters of `text` at which `trained` is true."""
     found, covered = [], [False] * len(text)
     for match in _PLANTED.finditer(text):  # Left to right, so a quotation counts as part of what quotes it.
         covered[match.start() : match.end()] = [True] * len(match[0])
@@ -61,7 +61,7 @@ def faults(text, trained):
 
 
 def shown(text, trained):
-    """`text` with «» around what is trained."""
+    """Return `text` with «» around what is trained."""
     edges = zip([*text, ""], [False, *trained], [*trained, False], strict=True)
     return "".join(("«" * (now and not was)) + ("»" * (was and not now)) + c for c, was, now in edges)
 
@@ -135,7 +135,7 @@ def empty(role, content=""):
 
 
 def cases(header="<|im_start|>assistant\n"):
-    """Conversations by name. `header` is all that the template writes between a question and its answer."""
+    """Return conversations by name. `header` is all the template writes between a question and its answer."""
     p = Planter()
     user, answer, thinking, reasoning = p.user, p.answer, p.thinking, p.reasoning
     calling, result, quoted = p.calling, p.result, p.answer()

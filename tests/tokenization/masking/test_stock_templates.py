@@ -1,5 +1,6 @@
 """Every stock template, held to transformers for its text and to the planted words for its labels."""
 
+import json
 import random
 import re
 
@@ -10,21 +11,24 @@ from aios_ray.sources import PieceReader, list_pieces, reader_options
 from aios_ray.sources.samples import Bad, Conversation
 from aios_ray.tokenization.tokenized import REFUSED, Flag
 from scripts import template_table
-from tests.support import shared
+from tests.support import shared, write_jsonl
 from tests.tokenization.made import labelled, labeller
 from tests.tokenization.masking import planted
 from tests.tokenization.masking.planted import Planter, faults, rendered, shown, stock_templates
+from tests.tokenization.masking.refusals import NEED_NAMED_RESULTS, WITHOUT_TOOL_RESULTS, may_refuse
 
 TEMPLATES = stock_templates()
 each_template = pytest.mark.parametrize("name", TEMPLATES)
 
 
-def checked(template, messages, tools=None):
-    """The labels, once they are known to be right. None if the template refuses, here as in transformers."""
+def checked(name, messages, tools=None):
+    """Return the labels, once they are known to be right, or None for a refusal that is expected."""
+    template = TEMPLATES[name]
     result = labelled(template, messages, tools)
     expected = rendered(template, labeller(template).finder.template.as_taken(messages), tools)
     if expected is None:
         assert result.reason == REFUSED
+        assert may_refuse(name, messages), result.detail
         return None
     assert not isinstance(result, Bad), (result, expected)
     assert result[0] == expected
@@ -38,9 +42,8 @@ def test_there_are_104():
 
 @each_template
 def test_the_answers_and_nothing_else_are_trained(name):
-    template = TEMPLATES[name]
-    cases = planted.cases(planted.header_of(template))
-    kept = {case for case, messages in cases.items() if checked(template, messages, planted.tools_of(case))}
+    cases = planted.cases(planted.header_of(TEMPLATES[name]))
+    kept = {case for case, messages in cases.items() if checked(name, messages, planted.tools_of(case))}
     assert kept >= {"one turn", "several turns", "think on one line", "user quotes a header", "markup"}
 
 
@@ -60,9 +63,9 @@ def test_a_turn_is_what_the_model_would_generate_after_its_prompt(name):
     text, trained = labelled(template, [question, answer, follow_up, p.answer()])
     after = text.index(answer["content"]) + len(answer["content"])
     end = trained.index(False, after)
-    closer, next_header = text[after:end], text[end : text.index(follow_up["content"])]
-    assert bool(closer.strip()) != name.startswith("glm")  # Those write no end marker.
-    assert not re.search(r"user|inst\b", closer, re.IGNORECASE)
+    end_marker, next_header = text[after:end], text[end : text.index(follow_up["content"])]
+    assert bool(end_marker.strip()) != name.startswith("glm")  # Those write no end marker.
+    assert not re.search(r"user|inst\b", end_marker, re.IGNORECASE)
     assert re.search(r"user|inst\b", next_header, re.IGNORECASE)
     assert next_header.strip() in rendered(template, [question], prompt=True)
 
@@ -106,49 +109,97 @@ def test_random_conversations(name):
     header, finder = planted.header_of(template), labeller(template).finder
     for _ in range(4):
         messages, tools = random_conversation(draw, header)
-        if checked(template, messages, tools) and tools is None:
-            # An outline is a shortcut, and must lead to the turns that the long way finds.
+        if checked(name, messages, tools) and tools is None:
+            # The skeleton of a shape is a shortcut, and must give the spans that alignment finds.
             conversation = Conversation(messages)
-            located = finder.locate(conversation)
-            assert located.turns == finder._gaps(False).locate(conversation, located.text).turns
+            aligned = finder.find(conversation)
+            assert aligned.spans == finder._aligner(False).align(conversation, aligned.text).spans
 
 
-@pytest.fixture(scope="module")
-def glaive():
-    source = Source(path=str(shared("data/as-published/glaive_toolcall_en_demo.json")))
+def read_samples(path):
+    source = Source(path=str(path))
     return [
         sample for piece in list_pieces(source) for *_, sample in PieceReader(piece, reader_options(source))
     ]
 
 
-def check_published_row(template, conversation):
-    """With words planted around each content the oracle applies, and without them the labels are the same."""
+@pytest.fixture(scope="module")
+def own_tool_row(tmp_path_factory):
+    """A model-written conversation in ShareGPT's shape, whose calls have no ids and results no names."""
+
+    def call(name, **arguments):
+        return "function_call", json.dumps({"name": name, "arguments": arguments})
+
+    turns = [
+        ("human", "Should I pack a coat for Tromsø?"),
+        call("weather", city="Tromsø", days=[1, 2], units={"metric": True}),
+        ("observation", '{"forecast": [{"low": -7.5, "sky": "snow"}, {"low": -3, "sky": "clear"}]}'),
+        ("gpt", "Yes, do:\n\n1. Day one has snow, at -7.5 °C.\n2. Day two is clear."),
+        ("human", 'Thanks! And the time "there"?'),
+        call("clock"),
+        ("observation", '{"error": "no city given"}'),
+        call("clock", city="Tromsø"),
+        ("observation", "14:05"),
+        ("gpt", "It's 14:05."),
+    ]
+    record = {
+        "conversations": [{"from": speaker, "value": text} for speaker, text in turns],
+        "tools": json.dumps([tool["function"] | {"description": "Looks it up."} for tool in planted.TOOLS]),
+    }
+    path = tmp_path_factory.mktemp("tools") / "tools.jsonl"
+    write_jsonl(path, [record])
+    [row] = read_samples(path)
+    assert sum("tool_calls" in message for message in row.messages) == 3
+    return row
+
+
+@pytest.fixture(scope="module")
+def glaive():
+    return read_samples(shared("data/as-published/glaive_toolcall_en_demo.json"))
+
+
+def check_tool_row(name, conversation):
+    """Check the labels with words planted around each content, and that they are the same without them.
+
+    The row must be refused if the template takes no unnamed tool results, and must be kept otherwise.
+    """
     p, (messages, tools) = Planter(), conversation
     kinds = ["answer" if message["role"] == "assistant" else "other" for message in messages]
     wrapped = [
         message | {"content": message["content"] and p.words(kind, message["content"])}
         for message, kind in zip(messages, kinds, strict=True)
     ]
-    if result := checked(template, wrapped, tools):
-        unwrapped = re.sub(r"(answer|other)\d+(from|to)", "", shown(*result))
-        assert unwrapped.split() == shown(*labelled(template, messages, tools)).split()
-    return bool(result)
+    with_words, plain = checked(name, wrapped, tools), labelled(TEMPLATES[name], messages, tools)
+    if name in WITHOUT_TOOL_RESULTS | NEED_NAMED_RESULTS:
+        assert with_words is None
+        assert plain.reason == REFUSED
+    else:
+        assert with_words is not None, plain
+        unwrapped = re.sub(r"(answer|other)\d+(from|to)", "", shown(*with_words))
+        assert unwrapped.split() == shown(*plain).split()
+
+
+@each_template
+def test_a_tool_conversation_from_a_file(name, own_tool_row):
+    check_tool_row(name, own_tool_row)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseekv3"])
 def test_every_published_tool_row(name, glaive):
-    assert [check_published_row(TEMPLATES[name], row) for row in glaive] == [True] * 300
+    assert len(glaive) == 300
+    for row in glaive:
+        check_tool_row(name, row)
 
 
 @each_template
-def test_some_published_tool_rows_on_each_template(name, glaive):
+def test_a_published_tool_row_on_each_template(name, glaive):
     calling = [row for row in glaive if sum("tool_calls" in message for message in row.messages) > 1]
-    for row in random.Random(name).sample(calling, 1):
-        check_published_row(TEMPLATES[name], row)
+    check_tool_row(name, random.Random(name).choice(calling))
 
 
 def test_the_table_in_the_docs_is_current():
     page = template_table.PAGE.read_text(encoding="utf-8")
     assert re.findall(r"^\| `(\w+)` \| \d+ \| all right \|", page, re.MULTILINE) == list(TEMPLATES)
     for name in ("gemma", "qwen3", "lfm2_2_5"):
-        assert template_table.line(name, template_table.scores(TEMPLATES[name])) in page
+        line = template_table.line(name, template_table.scores(TEMPLATES[name], replacement=None))
+        assert line.removesuffix(" none |\n") in page  # TRL's column would cost an import of torch.

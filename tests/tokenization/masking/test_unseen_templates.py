@@ -8,7 +8,7 @@ from tests.tokenization.made import labelled
 from tests.tokenization.masking import planted
 from tests.tokenization.masking.unseen import UNSEEN, unmarked
 
-# These destroy the marks, or change the header by what the answer says.
+# These destroy the placeholders, or change the header by what the answer says.
 MAY_DROP = {"cuts long answers", "counts characters", "heads reasoning differently"}
 
 

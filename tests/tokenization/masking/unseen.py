@@ -49,10 +49,10 @@ UNSEEN = {
         answer_end="</s>\n\n",
         last="{% if add_generation_prompt %}A: {% endif %}",
     ),
-    "counts in its closer": _each(end="</turn {{ loop.index }}>\n"),
+    "counts in its end marker": _each(end="</turn {{ loop.index }}>\n"),
     "counts turns first": _each(first="{{ messages | length }} turns\n"),
     "counts characters": _each(head="<|{{ m.role }} {{ m.content | length }}|>\n", last=""),
-    "counts characters in its closer": _each(end="<|end|>{{ m.content | length }}\n"),
+    "counts characters in its end marker": _each(end="<|end|>{{ m.content | length }}\n"),
     "closes the last turn differently": _each(
         answer_end="{{ '<|stop|>' if loop.last and not add_generation_prompt else '<|next|>\n' }}"
     ),

@@ -16,6 +16,42 @@ from tests.tokenization.masking.planted import rendered
 
 EXCHANGE = Conversation(chat("a", "b")["messages"])
 
+_TULU_START = "<|system|>\nS\n<|user|>\nQ1\n<|assistant|>\nA1</s>\n<|user|>\nQ2\n"
+_ZEPHYR_START = "<|system|>\nS</s>\n<|user|>\nQ1</s>\n<|assistant|>\nA1</s>\n<|user|>\nQ2</s>\n"
+
+# For each template: its text through the second question, and what follows that text if the conversation
+# goes on with an answer, if it stops, and if it stops with the generation prompt.
+REGISTRY_TEXTS = {
+    "tulu": (_TULU_START, "<|assistant|>\nA2</s>", "", "<|assistant|>\n"),
+    "tulu_thinker": (_TULU_START, "<|assistant|>\nA2</s>", "", "<|assistant|>\n<think>"),
+    "zephyr": (_ZEPHYR_START, "<|assistant|>\nA2</s>\n", "", "<|assistant|>\n"),
+    "simple_chat": (
+        "System: S\n\nUser: Q1\n\nAssistant: A1\n\nUser: Q2",
+        "\n\nAssistant: A2</s>",
+        "</s>",
+        "",
+    ),
+    "simple_concat_with_space": ("S Q1 A1 Q2", " A2</s>", "</s>", ""),
+    "simple_concat_with_new_line": ("S\nQ1\nA1\nQ2", "\nA2</s>", "</s>", ""),
+    "assistant_message_only": ("A1", "A2", "", ""),
+}
+
+
+@pytest.mark.parametrize("name", CHAT_TEMPLATES)
+def test_what_each_registry_template_renders(name):
+    start, answered, stopped, prompted = REGISTRY_TEXTS[name]
+    messages = [{"role": "system", "content": "S"}, *chat("Q1", "A1", "Q2", "A2")["messages"]]
+    template = Template(CHAT_TEMPLATES[name], {"eos_token": "</s>"})
+    assert template.render(Conversation(messages)) == start + answered
+    assert template.render(Conversation(messages[:-1])) == start + stopped
+    assert template.render(Conversation(messages[:-1]), prompt=True) == start + prompted
+
+
+@pytest.mark.parametrize("name", ["olmo", "r1_simple_chat"])
+def test_a_name_that_only_open_instruct_has_says_how_to_pass_a_file(name):
+    with pytest.raises(UsageError, match=rf"in a file {name}\.jinja"):
+        chosen_template(name, "any")
+
 
 @pytest.fixture(scope="module")
 def formats():

@@ -1,0 +1,112 @@
+"""Reusing one alignment for all conversations of one shape.
+
+A conversation is split into its shape and its contents. The shape keeps what templates commonly act on:
+roles, fields, reasoning tags, and white space at the edges. The contents are the strings that remain.
+"""
+
+import re
+from bisect import bisect_right
+from itertools import accumulate, count
+from typing import Any
+
+from aios_ray.sources.samples import Message
+from aios_ray.tokenization.masking.alignment import AlignedText, Span
+from aios_ray.tokenization.templates.template import REASONING_FIELDS
+
+Shape = tuple[str | tuple[tuple[str, Any], ...], ...]
+"""For each message its fields; or just its role, if it has only a content, with no tag and no padding."""
+
+_TEXT_FIELDS = ("content", *REASONING_FIELDS)
+_REASONING_TAG = re.compile("(</?think>)")
+_REMOVED = "\0"
+"""Stands in a shape where a content was taken out."""
+
+# Spelled unlike those of placeholders.py, so that the aligner takes them for ordinary content.
+_PLACEHOLDER = re.compile(r"jxqwz7vk(\d+)xqj")
+
+
+def split_shape(messages: list[Message]) -> tuple[Shape | None, list[str]]:
+    """Return the shape and contents of `messages`. The shape is None if one holds a tool call or the like."""
+    shape: list[Any] = []
+    contents: list[str] = []
+    for message in messages:
+        content = message["content"]
+        if len(message) == 2 and "think>" not in content and content.strip() == content:
+            shape.append(message["role"])
+            contents.append(content)
+            continue
+        fields = []
+        for name, value in message.items():
+            if not isinstance(value, str | int):
+                return None, []
+            fields.append((name, _move_contents(str(value), contents) if name in _TEXT_FIELDS else value))
+        shape.append(tuple(fields))
+    return tuple(shape), contents
+
+
+def _move_contents(text: str, contents: list[str]) -> str:
+    """Return the reasoning tags of `text` and the white space around them. Append the rest to `contents`."""
+    parts = _REASONING_TAG.split(text)
+    for index in range(0, len(parts), 2):
+        if content := parts[index].strip():
+            contents.append(content)
+            parts[index] = parts[index].replace(content, _REMOVED, 1)
+    return "".join(parts)
+
+
+def placeholder_messages(shape: Shape) -> tuple[list[Message], int]:
+    """Return messages of this shape with a numbered placeholder for each content, and how many there are."""
+    numbers = count()
+    messages = []
+    for fields in shape:
+        message = {"role": fields, "content": _REMOVED} if isinstance(fields, str) else dict(fields)
+        for name in message:
+            if name in _TEXT_FIELDS:
+                message[name] = re.sub(_REMOVED, lambda _: f"jxqwz7vk{next(numbers)}xqj", message[name])
+        messages.append(message)
+    return messages, next(numbers)
+
+
+class AlignedSkeleton:
+    """The skeleton of one shape with its spans, to be filled with the contents of each conversation."""
+
+    def __init__(self, aligned: AlignedText, content_count: int) -> None:
+        """Split `aligned`, the alignment of what `placeholder_messages` returns, at its placeholders."""
+        found = [match for match in _PLACEHOLDER.finditer(aligned.text) if int(match[1]) < content_count]
+        starts, ends = [match.start() for match in found], [match.end() for match in found]
+        self._order = [int(match[1]) for match in found]
+        self._in_order = self._order == list(range(content_count))
+        self._parts = [""] * (2 * len(found) + 1)
+        self._parts[::2] = [aligned.text[a:b] for a, b in zip([0, *ends], [*starts, None], strict=True)]
+        widths = [0, *accumulate(len(match[0]) for match in found)]
+
+        def relative(position: int) -> tuple[int, int]:
+            """Count the placeholders before `position`, and the characters of literals before it."""
+            before = bisect_right(ends, position)
+            return before, position - widths[before]
+
+        self._spans = [
+            (
+                span.message,
+                *relative(span.start),
+                *relative(span.end),
+                span.has_end_marker,
+                *relative(span.prompt_end),
+            )
+            for span in aligned.spans
+        ]
+        self._leaves_out = aligned.leaves_out
+        self._may_be_rewritten = len(set(self._order)) < content_count
+
+    def fill(self, contents: list[str]) -> AlignedText:
+        """Predict the text and spans of the conversation with these contents. The caller checks the text."""
+        if not self._in_order:
+            contents = [contents[number] for number in self._order]
+        parts = self._parts.copy()
+        parts[1::2] = contents
+        widths = [0, *accumulate(map(len, contents))]
+        spans = [
+            Span(message, widths[a] + start, widths[b] + end, has_end_marker, widths[c] + prompt_end)
+            for message, a, start, b, end, has_end_marker, c, prompt_end in self._spans
+        ]
+        return AlignedText("".join(parts), spans, self._leaves_out, self._may_be_rewritten)
