@@ -1,14 +1,12 @@
-"""A storage under a prefix of an object store."""
+"""A storage under a prefix of an object store. obstore makes the requests, and retries them."""
 
 import os
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import obstore.store
@@ -20,19 +18,17 @@ from aios_ray.storage.base import Changed, Entry, Missing, Refused, Storage, Sto
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
 
-T = TypeVar("T")
-
 _CREDENTIALS = {
     "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the pod's role",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS, or the pod's service account",
     "az": "AZURE_STORAGE_ACCOUNT_NAME and its key, or the pod's identity",
 }
-_PAUSES_SECONDS = (0.1, 0.4, 1.0, 2.0, 4.0)
-_SILENCE_SECONDS = 15
-_GIVE_UP_SECONDS = 45
-_LASTING = re.compile(
-    r"\b(400 Bad Request|401 Unauthorized|403 Forbidden|404 Not Found)|NoSuchBucket|redirect"
-)
+_MAX_RETRIES = 5
+_PAUSES_SECONDS = (0.25, 4.0)
+"""The shortest and the longest pause before a retry."""
+_READ_TIMEOUT_SECONDS = 15
+_RETRY_TIMEOUT_SECONDS = 45
+_CREATE_ATTEMPTS = 3
 
 
 class Bucket(Storage):
@@ -52,15 +48,23 @@ class Bucket(Storage):
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
         self._endpoint = os.environ.get("AWS_ENDPOINT_URL", "") if self._scheme == "s3" else ""
-        self._store = self._retried("open", "", self._connect)
+        with self._explained("open", ""):
+            self._store = self._connect()
 
     def _connect(self) -> obstore.store.ObjectStore:
         options: dict[str, Any] = {
-            # `_retried` repeats whole calls, which also covers a body that breaks off.
-            "retry_config": {"max_retries": 1},
+            "retry_config": {
+                "max_retries": _MAX_RETRIES,
+                "retry_timeout": timedelta(seconds=_RETRY_TIMEOUT_SECONDS),
+                "backoff": {
+                    "init_backoff": timedelta(seconds=min(_PAUSES_SECONDS)),
+                    "max_backoff": timedelta(seconds=max(_PAUSES_SECONDS)),
+                    "base": 4,
+                },
+            },
             "client_options": {
                 "connect_timeout": timedelta(seconds=5),
-                "read_timeout": timedelta(seconds=_SILENCE_SECONDS),
+                "read_timeout": timedelta(seconds=_READ_TIMEOUT_SECONDS),
                 "timeout": timedelta(hours=1),
                 "allow_http": self._endpoint.startswith("http://"),
             },
@@ -79,7 +83,8 @@ class Bucket(Storage):
         return f"{self.uri}/{key}".rstrip("/")
 
     def get(self, key: str) -> bytes:
-        return self._retried("read", key, lambda: bytes(self._store.get(self._path(key)).bytes()))
+        with self._explained("read", key):
+            return bytes(self._store.get(self._path(key)).bytes())
 
     def get_range(self, key: str, start: int, end: int, etag: str | None = None) -> bytes:
         if end <= start:
@@ -87,64 +92,66 @@ class Bucket(Storage):
         options: GetOptions = {"range": (start, end)}
         if etag is not None:
             options["if_match"] = etag
-        return self._retried(
-            "read", key, lambda: bytes(self._store.get(self._path(key), options=options).bytes())
-        )
+        with self._explained("read", key):
+            return bytes(self._store.get(self._path(key), options=options).bytes())
 
     def download(self, key: str, path: Path) -> None:
-        def stream() -> None:
+        with self._explained("read", key):
             chunks = self._store.get(self._path(key)).stream()
             with path.open("wb") as file:
                 file.writelines(chunks)
 
-        self._retried("read", key, stream)
-
     def put(self, key: str, data: bytes | memoryview | Path) -> None:
-        self._retried("write", key, lambda: self._store.put(self._path(key), data, chunk_size=32 << 20))
+        with self._explained("write", key):
+            self._store.put(self._path(key), data, chunk_size=32 << 20)
 
     def create(self, key: str, data: bytes) -> bool:
-        def attempt() -> bool:
+        """Put if absent, and read the key back whenever that does not plainly succeed.
+
+        A write whose answer was lost may have won, and obstore's retry of it is then refused as a duplicate.
+        Only the stored bytes tell who won. If there are none, nobody has, and the write is made again.
+        """
+        for _ in range(_CREATE_ATTEMPTS):
             try:
                 self._store.put(self._path(key), data, mode="create")
-            except (exceptions.AlreadyExistsError, exceptions.PreconditionError) as refusal:
-                # An earlier attempt whose answer was lost may be the winner.
-                winner = self.find(key)
-                if winner is None:
-                    raise exceptions.GenericError("a competing write was withdrawn") from refusal
-                return winner == data
-            return True
-
-        return self._retried("write", key, attempt)
+                return True
+            except exceptions.BaseError as error:
+                failure = self._explain(f"Cannot write {self.url(key)}", error)
+            if isinstance(failure, Refused):
+                break
+            with self._explained("write", key), suppress(FileNotFoundError, exceptions.NotFoundError):
+                return bytes(self._store.get(self._path(key)).bytes()) == data
+        raise failure from None
 
     def move(self, key: str, new_key: str) -> None:
-        self._retried("copy", key, lambda: self._store.copy(self._path(key), self._path(new_key)))
+        with self._explained("copy", key):
+            self._store.copy(self._path(key), self._path(new_key))
         self.delete([key])
 
     def head(self, key: str) -> Entry | None:
-        with suppress(Missing):
-            return self._entry(self._retried("read", key, lambda: self._store.head(self._path(key))))
+        with suppress(Missing), self._explained("read", key):
+            return self._entry(self._store.head(self._path(key)))
         return None
 
     def entries(self, folder: str = "") -> Iterator[Entry]:
-        def listing() -> list[Entry]:
+        with self._explained("list", folder):
             pages = self._store.list(self._path(folder), chunk_size=1000)
-            return [self._entry(meta) for page in pages for meta in page]
-
-        found = self._retried("list", folder, listing)
+            found = [self._entry(meta) for page in pages for meta in page]
         # Some tools write an empty object for each folder.
         parents = {folder, *(entry.key.rpartition("/")[0] for entry in found)}
         return (entry for entry in found if entry.size or entry.key not in parents)
 
     def folders(self, folder: str = "") -> list[str]:
-        found = self._retried("list", folder, lambda: self._store.list_with_delimiter(self._path(folder)))
+        with self._explained("list", folder):
+            found = self._store.list_with_delimiter(self._path(folder))
         return sorted(prefix.rstrip("/").rpartition("/")[2] for prefix in found["common_prefixes"])
 
     def delete(self, keys: Iterable[str]) -> None:
         keys = list(keys)
         for first in range(0, len(keys), 1000):
             paths = [self._path(key) for key in keys[first : first + 1000]]
-            with suppress(Missing):
-                self._retried("delete", keys[first], partial(self._store.delete, paths))
+            with suppress(Missing), self._explained("delete", keys[first]):
+                self._store.delete(paths)
 
     def _path(self, key: str) -> str:
         return self._prefix + checked(key)
@@ -153,21 +160,16 @@ class Bucket(Storage):
         key = meta["path"][len(self._prefix) :]
         return Entry(key, meta["size"], meta["e_tag"] or "", meta["last_modified"].timestamp())
 
-    def _retried(self, verb: str, key: str, call: Callable[[], T]) -> T:
-        started = time.monotonic()
-        pauses = iter(_PAUSES_SECONDS)
-        while True:
-            try:
-                return call()
-            except (exceptions.BaseError, FileNotFoundError) as error:
-                passing = isinstance(error, exceptions.GenericError) and not _LASTING.search(str(error))
-                pause = next(pauses, None)
-                if not passing or pause is None or time.monotonic() - started > _GIVE_UP_SECONDS:
-                    # Not chained: the store's answer can quote the access key.
-                    raise self._explain(f"Cannot {verb} {self.url(key)}", error) from None
-                time.sleep(pause)
+    @contextmanager
+    def _explained(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.BaseError, FileNotFoundError) as error:
+            # Not chained: the store's answer can quote the access key.
+            raise self._explain(f"Cannot {verb} {self.url(key)}", error) from None
 
     def _explain(self, failure: str, error: Exception) -> StorageError:
+        """Translate an error of obstore's, which gives the status and the store's code only as text."""
         text = str(error)
         code = re.search(r"<Code>(\w+)</Code>|status code: (\d{3} [A-Za-z ]+)(?!.*<Code>)", text, re.DOTALL)
         answer = f" ({code[1] or code[2]})" if code else ""
@@ -178,6 +180,8 @@ class Bucket(Storage):
             )
         if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
             return Missing(f"{failure}: it does not exist. Check the URI.")
+        if isinstance(error, exceptions.AlreadyExistsError):
+            return StorageError(f"{failure}: others keep writing and removing it. Run the command again.")
         if isinstance(error, exceptions.PreconditionError):
             return Changed(f"{failure}: it changed while it was being read. Run the command again.")
         if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or re.search(
@@ -195,7 +199,7 @@ class Bucket(Storage):
         if not isinstance(error, exceptions.GenericError):
             return StorageError(f"{failure}: {text.splitlines()[0]}. Check the URI.")
         return StorageError(
-            f"{failure}: {store} is unreachable or does not answer. "
+            f"{failure}: {store} is unreachable, or its answer broke off. "
             "Check the network and the endpoint (for S3, AWS_ENDPOINT_URL and AWS_REGION)."
         )
 

@@ -10,11 +10,11 @@ from tests.support.servers import free_port
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(bucket, "_PAUSES_SECONDS", (0.01,) * 3)
+    monkeypatch.setattr(bucket, "_PAUSES_SECONDS", (0.01, 0.01))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_passing_fault_changes_nothing(proxy, s3, fault, tmp_path):
+def test_a_transient_fault_changes_nothing(proxy, s3, fault, tmp_path):
     storage, data = open_storage(s3), os.urandom(100_000)
 
     def spoiled(call, *arguments):
@@ -25,21 +25,40 @@ def test_a_passing_fault_changes_nothing(proxy, s3, fault, tmp_path):
     assert spoiled(storage.create, "a", data) is True
     assert spoiled(storage.create, "a", b"other") is False
     assert spoiled(storage.get, "a") == data
-    assert [entry.key for entry in spoiled(storage.entries)] == ["a"]
     spoiled(storage.download, "a", tmp_path / "a")
     assert (tmp_path / "a").read_bytes() == data
     assert proxy.injected[fault] >= 5
 
 
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_listing_is_complete_or_fails(proxy, s3, fault):
+    storage, faults = open_storage(s3), iter([fault] * 2)
+    storage.put("a", b"data")
+    proxy.fault = lambda method, path: next(faults, None)
+    if fault == "half a body":  # obstore resumes an object, but not a listing.
+        with pytest.raises(StorageError, match="its answer broke off"):
+            storage.entries()
+    else:
+        assert [entry.key for entry in storage.entries()] == ["a"]
+
+
+@pytest.mark.parametrize("fault", ["answer lost", "no answer"])
+def test_a_create_is_read_back_when_every_retry_fails(proxy, s3, fault):
+    storage, faults = open_storage(s3), iter([fault] * (bucket._MAX_RETRIES + 1))
+    proxy.fault = lambda method, path: next(faults, None) if method == "PUT" else None
+    assert storage.create("a", b"data") is True
+    assert storage.get("a") == b"data"
+
+
 def test_silence_times_out_and_is_retried(proxy, s3, monkeypatch):
-    monkeypatch.setattr(bucket, "_SILENCE_SECONDS", 1)
+    monkeypatch.setattr(bucket, "_READ_TIMEOUT_SECONDS", 1)
     faults = iter(["silence"])
     proxy.fault = lambda method, path: next(faults, None)
     assert open_storage(s3).create("a", b"data")
     assert proxy.injected == {"silence": 1}
 
 
-def test_a_lasting_fault_is_named(proxy, s3):
+def test_a_persistent_fault_is_named(proxy, s3):
     proxy.fault = lambda method, path: "503"
     with pytest.raises(StorageError, match=rf"Cannot read {s3}/a: the store at 127.0.0.1:\d+ failed \(503"):
         open_storage(s3).get("a")
