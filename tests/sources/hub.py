@@ -96,7 +96,8 @@ class _Handler(BaseHTTPRequestHandler):
         for key, content in files.items():
             entries.append({"type": "file", "path": key, "size": len(content), "oid": digest(content)})
             if key.endswith(".parquet"):
-                entries[-1]["lfs"] = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content)}
+                sha256 = hashlib.sha256(content).hexdigest()
+                entries[-1]["lfs"] = {"oid": sha256, "size": len(content), "pointerSize": 132}
         query = parse_qs(url.query)
         assert query["recursive"] == ["true"]
         end = int(query.get("cursor", [0])[0]) + PAGE

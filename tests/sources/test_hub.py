@@ -1,3 +1,4 @@
+import hashlib
 import io
 import random
 import threading
@@ -14,7 +15,7 @@ from aios_ray.errors import AiosError
 from aios_ray.pretrained import HubUnavailable, fetch
 from aios_ray.sources import PieceReader
 from aios_ray.sources import pieces as cutting
-from tests.sources.hub import REPO, Hub
+from tests.sources.hub import REPO, Hub, digest
 from tests.sources.support import identities, pieces, samples
 from tests.sources.test_listing import CARD
 
@@ -82,6 +83,12 @@ def test_a_revision_is_pinned_to_its_commit(hub):
     assert list(PieceReader(before[0], {"columns": {}})) == [(0, 1, "one")]
     assert samples(PATH, revision=first) == samples(f"{PATH}@{first}") == ["one", "same"]
     assert samples(PATH, revision="refs/pr/1") == samples(f"{PATH}@refs/pr/1/a.txt") == ["three"]
+
+
+def test_a_file_s_identity_is_the_hash_of_its_blob(hub):
+    hub.push({"a.txt": "in git", "b.parquet": "in LFS"})
+    assert pieces(f"{PATH}/a.txt")[0].parts[0].identity == digest(b"in git")
+    assert pieces(f"{PATH}/b.parquet")[0].parts[0].identity == hashlib.sha256(b"in LFS").hexdigest()
 
 
 def test_a_piece_downloads_only_its_own_part(hub, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 import httpx2
-from huggingface_hub import constants, errors, hf_hub_url
+from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from aios_ray import console
@@ -105,6 +105,7 @@ class HubTree(Tree):
             return revision
         try:
             with _explained(self._repo, revision):
+                # Not `HfApi.dataset_info`, which does not wait out a rate limit.
                 url = f"{self._api}/revision/{quote(revision, safe='')}"
                 return str(_get(url, retry_on_exceptions=()).json()["sha"])
         except HubUnreachable:
@@ -116,16 +117,13 @@ class HubTree(Tree):
             return last
 
     def _list(self) -> str:
-        blobs = {}
-        url: str | None = f"{self._api}/tree/{self.commit}?recursive=true"
+        """Return, as JSON, the size and the blob hash of every file at the commit."""
         with _explained(self._repo, self.commit):
-            while url:
-                page = _get(url)
-                for entry in page.json():
-                    if entry["type"] == "file":
-                        blobs[entry["path"]] = (entry["size"], (entry.get("lfs") or entry)["oid"])
-                url = page.links.get("next", {}).get("url")
-        return json.dumps(blobs)
+            entries = HfApi().list_repo_tree(
+                self._repo, repo_type="dataset", revision=self.commit, recursive=True
+            )
+            files = [entry for entry in entries if isinstance(entry, RepoFile)]
+        return json.dumps({f.path: (f.size, f.lfs.sha256 if f.lfs else f.blob_id) for f in files})
 
 
 def _get(url: str, headers: dict[str, str] | None = None, **options: Any) -> httpx2.Response:
