@@ -12,6 +12,7 @@ from aios_ray.sources.blocks import journal, making
 from aios_ray.sources.blocks.info import INFO, JOURNAL, Info
 from aios_ray.sources.blocks.scan import DirectoryScan, block_keys, is_hub_cache, is_writable
 from aios_ray.sources.blocks.writer import BlockOptions
+from aios_ray.sources.file_formats import FILE_FORMATS
 from aios_ray.sources.files import File
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import Directory
@@ -78,7 +79,7 @@ def _as_it_is(
             )
         _remark(survey, keys, source)
         return tree.files(block_keys(info))
-    has_tables = any(names.format_of(key) in ("parquet", "arrow") for key in keys)
+    has_tables = any(FILE_FORMATS[name].is_columnar for key in keys if (name := names.format_of(key)))
     if whole and auto_preprocess and (info or not has_tables):
         if reason := survey.must_stay():
             console.note(f"Reading {tree.uri} in place, because {reason}.")

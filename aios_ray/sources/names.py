@@ -8,20 +8,9 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-_FORMATS = {
-    "txt": "text",
-    "text": "text",
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "jsonlines": "jsonl",
-    "json": "json",
-    "csv": "csv",
-    "tsv": "tsv",
-    "parquet": "parquet",
-    "pq": "parquet",
-    "arrow": "arrow",
-    "feather": "arrow",
-}
+from aios_ray.sources.file_formats import FILE_FORMATS
+
+_FORMATS = {suffix: name for name, format in FILE_FORMATS.items() for suffix in format.suffixes}
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 _BLOCK = re.compile(r"(?<![^/\\])block_(0|[1-9][0-9]*)[/\\]samples\.txt$")
 _COMPANION = re.compile(

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise
 
+from aios_ray.sources.file_formats import FILE_FORMATS
 from aios_ray.sources.files import File
 
 PIECE_BYTES = 8 << 20
 
-_CUTTABLE = ("text", "jsonl", "block", "parquet")
 _SMALL_BYTES = 512 << 10
 _FEW_FILES = 64
 """Up to this many small files stay apart, so that a new one costs only itself."""
@@ -40,7 +40,7 @@ class Part:
     @property
     def unit(self) -> str:
         """What a place in it counts."""
-        return {"parquet": "row", "arrow": "row", "json": "record"}.get(self.file.format, "line")
+        return FILE_FORMATS[self.file.format].unit
 
     @property
     def continues(self) -> bool:
@@ -54,7 +54,7 @@ class Part:
     @property
     def size(self) -> int:
         """About how many bytes of text it holds."""
-        expansion = 4 if self.file.compression else 2 if self.file.format == "parquet" else 1
+        expansion = 4 if self.file.compression else FILE_FORMATS[self.file.format].expansion
         return (self.end - self.start) * expansion
 
 
@@ -77,7 +77,7 @@ class Piece:
 
 
 def cut(files: Sequence[File]) -> list[Piece]:
-    files = [file for file in files if file.size or file.compression or file.format in ("parquet", "arrow")]
+    files = [file for file in files if file.size or file.compression or FILE_FORMATS[file.format].is_columnar]
     many = sum(file.size < _SMALL_BYTES for file in files) > _FEW_FILES
     pieces: list[Piece] = []
     for grouped, run in groupby(files, lambda file: many and file.size < _SMALL_BYTES):
@@ -90,7 +90,7 @@ def cut(files: Sequence[File]) -> list[Piece]:
 
 def ranges(file: File) -> list[Part]:
     """Cuts lie at multiples of the piece size; a short rest joins the range before it."""
-    if file.compression or file.format not in _CUTTABLE:
+    if file.compression or not FILE_FORMATS[file.format].is_splittable:
         return [Part(file, 0, file.size)]
     cuts = [0, *range(PIECE_BYTES, file.size - PIECE_BYTES // 4, PIECE_BYTES), file.size]
     return [Part(file, start, end) for start, end in pairwise(cuts)]

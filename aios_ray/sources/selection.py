@@ -9,11 +9,12 @@ from aios_ray import console
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job.source import Source
 from aios_ray.sources import names
+from aios_ray.sources.file_formats import NAMED_FORMATS
 from aios_ray.sources.trees.base import Tree
 
+_SUFFIXES = ", ".join(f".{format.suffixes[0]}" for format in NAMED_FORMATS.values())
 FORMATS_HINT = (
-    "Data files end with .txt, .jsonl, .json, .csv or .tsv (also compressed), .parquet or .arrow; "
-    "for other names, set `format`."
+    f"Data files end with one of {_SUFFIXES} (text formats may be compressed); for other names, set `format`."
 )
 
 _SPLIT_WORDS = {

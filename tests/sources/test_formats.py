@@ -6,6 +6,7 @@ import json
 import lzma
 import re
 import tracemalloc
+from typing import get_args
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,8 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aios_ray.errors import AiosError
-from aios_ray.sources import faults, read_records
+from aios_ray.job.source import Format
+from aios_ray.sources import faults, names, read_records
 from aios_ray.sources import pieces as cutting
+from aios_ray.sources.file_formats import NAMED_FORMATS
 from aios_ray.sources.formats import streams
 from aios_ray.sources.samples import Bad, Conversation
 from tests.sources.support import pieces, placed, samples, talk, write
@@ -83,6 +86,65 @@ def test_every_format_gives_the_same_samples_in_place_and_through_blocks(tmp_pat
     assert samples(write(tmp_path / name, FILES[name])) == EXPECTED
     assert samples(tmp_path, blocks=True) == EXPECTED
     assert (tmp_path / "block_0").exists() != name.endswith((".parquet", ".arrow"))
+
+
+def test_the_job_file_and_these_tests_know_every_format_of_the_table():
+    assert set(NAMED_FORMATS) == set(get_args(Format)) == {"text", *map(names.format_of, FILES)}
+
+
+TOOL = {"name": "find_recipe", "parameters": {"type": "object", "properties": {"with": {"type": "array"}}}}
+CALL = {"name": "find_recipe", "arguments": {"with": ["leeks"]}}
+TOOL_TURNS = [
+    ("human", "Dinner?"),
+    ("function_call", json.dumps(CALL)),
+    ("observation", '["soup"]'),
+    ("gpt", "Soup."),
+]
+TOOL_MESSAGES = [
+    {"role": "user", "content": "Dinner?"},
+    {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]},
+    {"role": "tool", "content": '["soup"]'},
+    {"role": "assistant", "content": "Soup."},
+]
+WEB_PAGE = "Caf\u00e9 hours\nWe\u2019re open \u2014 come in."
+WORKING = "Half is 8/2 = <<8/2=4>>4.\n#### 4"
+ARTICLE = "A long article about the \u00c6gean stays on one line. " * 2000 + "The end."
+COMMON_DATASETS = {
+    "alpaca.json": (
+        [
+            {"instruction": "Name a colour.", "input": "", "output": "1. Red\n\n2. Blue"},
+            {"instruction": "Translate.", "input": "th\u00e9", "output": "tea"},
+        ],
+        [talk("Name a colour.", "1. Red\n\n2. Blue"), talk("Translate.\n\nth\u00e9", "tea")],
+    ),
+    "sharegpt-with-tools.json": (
+        [
+            {"conversations": [{"from": a, "value": b} for a, b in TOOL_TURNS], "tools": json.dumps([TOOL])},
+            {
+                "conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}],
+                "tools": "[]",
+            },
+        ],
+        [Conversation(TOOL_MESSAGES, [{"type": "function", "function": TOOL}]), talk("a", "b")],
+    ),
+    "web-pages.jsonl": ([{"text": WEB_PAGE}], [WEB_PAGE]),
+    "word-problems.jsonl": ([{"question": "Half of $8?", "answer": WORKING}], [talk("Half of $8?", WORKING)]),
+    "articles.txt": ([ARTICLE], [ARTICLE]),
+}
+
+
+@pytest.mark.parametrize("name", COMMON_DATASETS)
+def test_common_kinds_of_dataset_need_no_settings(tmp_path, name):
+    """Each kind of the next test, in a file that is longer than a chunk."""
+    records, expected = COMMON_DATASETS[name]
+    copies = streams.CHUNK_BYTES // len(json.dumps(records, ensure_ascii=False)) + 2
+    if name.endswith(".json"):
+        content = json.dumps(records * copies, indent=2, ensure_ascii=False)
+    else:
+        lines = records if name.endswith(".txt") else [json.dumps(r, ensure_ascii=False) for r in records]
+        content = "".join(f"{line}\n" for line in lines) * copies
+    assert samples(write(tmp_path / name, content)) == expected * copies
+    assert samples(tmp_path, blocks=True) == expected * copies
 
 
 @pytest.mark.parametrize(
@@ -178,11 +240,19 @@ def test_bad_rows_of_a_csv_keep_their_lines(tmp_path):
         ("a.tsv", 'question\tanswer\n"Hi" she said\t5" tall\n', talk('"Hi" she said', '5" tall')),
         ("a.csv", 'Question, Answer\na, "b, c"\n', talk("a", "b, c")),
         ("a.csv", ",text\n0,a\n", "a"),
-        ("a.csv", "text\n" + "a" * 200_000, "a" * 200_000),
+        pytest.param("a.csv", "text\n" + "a" * 200_000, "a" * 200_000, id="a long cell"),
+        ("a.csv", "text\na; b|c\td\n", "a; b|c\td"),
+        ("a.tsv", "text\na, b; c\n", "a, b; c"),
+        ("a.csv", '"text"\n"a, ""b"""\n', 'a, "b"'),
+        ("a.csv", "question;answer;price, net\na, b;c, d;1,5\n", talk("a, b", "c, d")),
+        ("a.csv", "text;\"w,x,y,z\"\n'a', b;c\n", "'a', b"),
+        ("a.csv", "text,'x',it's\n'a,b',c\n", "'a"),
+        ("a.csv", "question|answer\na,b| c\n", talk("a,b", " c")),
+        ("a.csv", "question\tanswer\na,b\tc\n", talk("a,b", "c")),
+        ("a.tsv", "question,answer\na,b\n", talk("a", "b")),
         ("a.json", '["a\\nb"]', "a\nb"),
         ("a.json", json.dumps(chat("a", "b"), indent=2), talk("a", "b")),
     ],
-    ids=range(6),
 )
 def test_other_ways_of_saving(tmp_path, name, content, expected):
     assert samples(write(tmp_path / name, content)) == [expected]
@@ -195,7 +265,7 @@ def test_a_list_of_messages_on_each_line(tmp_path):
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 PAGE = "\n<!DOCTYPE html>\n<html><body>404</body></html>"
-FAULTS = {
+UNREADABLE = {
     **{
         f"pointer.{end}": (POINTER, "git lfs pull")
         for end in ("txt", "json", "csv", "jsonl.gz", "parquet", "arrow")
@@ -217,6 +287,12 @@ FAULTS = {
     "broken.json": ('[\n{"text": "a"},\n{"text" "b"}\n]', "line 3: invalid JSON"),
     "unclosed.csv": ('text\na\n"b\nc\n', "line 3: a quote"),
     "twice.csv": ("text,text\na,b\n", "two columns named 'text'"),
+    "ambiguous.csv": ("text,a;b\nc,d;e\n", "line 1: the header could be separated by ',' or by ';'"),
+    "padded.csv": ('"a,b", text\nc, d\n', "line 1: .* padding or data"),
+    "excel-unicode.tsv": (delimited("\t").encode("utf-16"), "UTF-16, not UTF-8. Save it as UTF-8"),
+    "powershell.jsonl": (JSONL.decode().encode("utf-16"), "UTF-16, not UTF-8. Save it as UTF-8"),
+    "no-mark.txt": ("hello\n".encode("utf-16-le"), "UTF-16"),
+    "cp1252.csv": ("text\nit\u2019s\n".encode("cp1252"), 'line 2: byte 0x92 is not UTF-8.*"CSV UTF-8"'),
     "title.csv": ("Report,\nquestion,answer\na,b\n", "header must be the first row"),
     "latin.txt": (b"a\nb\ncaf\xe9\n", "line 3: byte 0xe9 is not UTF-8"),
     "latin.jsonl": (b'{"text": "a"}\n{"text": "\xe9"}', "line 2: byte 0xe9 is not UTF-8"),
@@ -232,14 +308,14 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_faults_name_the_file_and_the_cause(tmp_path, name):
-    content, cause = FAULTS[name]
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_an_unreadable_file_is_named_with_the_cause(tmp_path, name):
+    content, cause = UNREADABLE[name]
     with pytest.raises(AiosError, match=f"(?s){name}.*{cause}"):
         samples(write(tmp_path / name, content))
 
 
-def test_a_fault_in_a_later_piece_names_the_line_in_the_file(tmp_path, small_pieces):
+def test_an_error_in_a_later_piece_names_the_line_in_the_file(tmp_path, small_pieces):
     with pytest.raises(AiosError, match="line 301: byte 0xff"):
         samples(write(tmp_path / "a.txt", b"some words\r\n" * 300 + b"\xff\n"))
 

@@ -12,7 +12,9 @@ from aios_ray.sources.formats.records import Record
 from aios_ray.sources.pieces import Part
 from aios_ray.sources.samples import Bad
 
-_QUOTED = re.compile(r'"[^"]*"')
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;"}
+"""The delimiters that a file of each format may use. The first is the format's own."""
+_QUOTES = re.compile(r'"[^"]*"|["\']')
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 
 
@@ -44,19 +46,50 @@ def _header(cells: list[str], place: int) -> list[str]:
     return names
 
 
+def _sniff(header: str, delimiters: str, place: int) -> tuple[str, bool]:
+    """Return the header's delimiter, and whether a space after it is padding.
+
+    `csv.Sniffer` is misled by prose and takes apostrophes for quotes. So it sees only the header, without
+    quotes and quoted names, and its answer counts only if no other delimiter fits the header as well.
+    """
+    unquoted = _QUOTES.sub("x", header)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = []  # Or one comma in a column's name would outweigh any number of semicolons.
+    try:
+        dialect = sniffer.sniff(unquoted, delimiters)
+    except csv.Error:  # One column.
+        return delimiters[0], False
+    delimiter = dialect.delimiter
+    for other in delimiters.replace(delimiter, ""):
+        if unquoted.count(other) >= unquoted.count(delimiter):
+            raise Fault(
+                f"the header could be separated by {other!r} or by {delimiter!r}. Put the name of the "
+                'column that holds one of them in quotes, as in "price, net".',
+                place,
+            )
+    if dialect.skipinitialspace and header.count(delimiter) != header.count(f"{delimiter} "):
+        raise Fault(
+            f"the header has a space after only some of its {delimiter!r}, so spaces that start a cell "
+            "could be padding or data. Write the file without padding.",
+            place,
+        )
+    return delimiter, dialect.skipinitialspace
+
+
 def _cells(part: Part) -> Iterator[tuple[int, list[str] | Bad]]:
+    """Yield the cells of each row with the line on which it starts, and at last the number of lines."""
     texts = (text for _, text in lines.batches(part, keep_ends=True))
     source = chain.from_iterable(io.StringIO(text, newline="") for text in texts)
     place, first = next(((n, line) for n, line in enumerate(source, 1) if line.strip()), (0, ""))
     if hint := _EXCEL_HINT.fullmatch(first):
-        delimiter, first = hint[1], "\n"
+        delimiter, is_padded, first = hint[1], False, "\n"
     else:
-        delimiter = max("\t,;" if part.file.format == "tsv" else ",;\t|", key=_QUOTED.sub("", first).count)
-    # Spaces in a cell are its own, unless the header shows that each separator is followed by one.
-    is_spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0
+        delimiter, is_padded = _sniff(first, _DELIMITERS[part.file.format], place)
     taken: list[str] = []
+    is_at_end = False
 
     def feed() -> Iterator[str]:
+        nonlocal is_at_end
         size = 0
         for line in chain([first], source):
             size = size + len(line) if taken else len(line)
@@ -64,17 +97,18 @@ def _cells(part: Part) -> Iterator[tuple[int, list[str] | Bad]]:
                 raise too_large(place)
             taken.append(line)
             yield line
+        is_at_end = True
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+    reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=is_padded)
     while True:
         try:
             yield place, next(reader)
         except StopIteration:
             yield max(place - 1, 0), []
             return
-        except csv.Error as error:
-            if len(taken) > 1 or "end of data" in str(error):
+        except csv.Error:
+            if len(taken) > 1 or is_at_end:
                 raise Fault(
                     "a quote opens a cell and is not closed properly, so the rows after it cannot be told "
                     'apart. Close it, and write a quote inside a cell as "".',

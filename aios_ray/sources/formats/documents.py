@@ -17,6 +17,7 @@ _OPENS_INDENTED = re.compile(
     rb'\{(\s*"[^"\r\n]*"\s*:\s*[\[{]+)?[ \t]*[\r\n]\s*("|\{[ \t]*[\r\n]|\{"(role|from)")'
 )
 _OPENS_WRAPPED = re.compile(rb"\{[^\r\n]*\[[ \t]*[\r\n]\s*\{[^\r\n]*\},[ \t]*[\r\n]")
+_OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?', re.DOTALL)
 _LONGEST_TOKEN = 16
 """An error this near the end of the buffer may be a word, number or escape that the next chunk completes."""
 
@@ -75,7 +76,7 @@ class _Text:
             except RecursionError:
                 raise too_deep(self._values) from None
             except json.JSONDecodeError as error:
-                unclosed = error.msg.startswith("Unterminated")
+                unclosed = _OPEN_STRING.fullmatch(self._window, error.pos)
                 if (unclosed or len(self._window) - error.pos < _LONGEST_TOKEN) and self._grow():
                     continue
                 raise self.broken(error.msg, len(self._window) if unclosed else error.pos) from None

@@ -74,13 +74,11 @@ def decode(data: bytes, lines_above: int) -> str:
 
 def decode_stream(chunks: Iterable[bytes]) -> Iterator[str]:
     """For text whose lines may be of any length."""
-    decoder = codecs.getincrementaldecoder("utf-8-sig")()
     above = 0
     try:
-        for chunk in chunks:
-            yield decoder.decode(chunk)
-            above += chunk.count(b"\n")
-        decoder.decode(b"", final=True)
+        for text in codecs.iterdecode(chunks, "utf-8"):
+            yield text
+            above += text.count("\n")
     except UnicodeDecodeError as error:
         raise _not_utf8(error, above) from None
 

@@ -1,7 +1,7 @@
 """One JSON record, from its text."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import msgspec
@@ -10,6 +10,10 @@ from aios_ray.sources.faults import too_deep
 from aios_ray.sources.samples import Bad
 
 Record = dict[str, Any]
+Item = Record | str | Bad
+"""What a format's reader finds at one place: a record, a text, or something unreadable."""
+Items = Iterator[tuple[int, Item | None]]
+"""Each item with its place in the part. None is no item: it only says that the part goes on to there."""
 
 
 class Written(float):

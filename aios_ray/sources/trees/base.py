@@ -8,6 +8,7 @@ from typing import Any
 
 from aios_ray.errors import AiosError
 from aios_ray.sources import names
+from aios_ray.sources.file_formats import NAMED_FORMATS
 from aios_ray.sources.files import File, LocalFile
 from aios_ray.sources.formats import documents, explained, streams
 from aios_ray.sources.memory import Recall, remembering
@@ -58,7 +59,7 @@ class Tree(ABC):
             )
         raise AiosError(
             f"The name of {self.url(key)} does not say what it holds. Set `format` beside `path` to one of "
-            "text, jsonl, json, csv, tsv, parquet and arrow."
+            f"{', '.join(NAMED_FORMATS)}."
         )
 
 
