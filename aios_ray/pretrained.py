@@ -13,7 +13,7 @@ from aios_ray import folders
 from aios_ray.errors import AiosError
 from aios_ray.storage import is_uri, open_storage
 
-_LOCAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+_LOCAL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 class HubUnavailable(AiosError):
@@ -21,13 +21,15 @@ class HubUnavailable(AiosError):
 
 
 class Snapshot(NamedTuple):
+    """A local folder with the files of a model or tokenizer."""
+
     folder: Path
     commit: str | None
-    """What the revision stands for, if the files come from the Hub."""
+    """The commit that the revision resolved to, if the files come from the Hub."""
 
 
 def fetch(name: str, revision: str, patterns: Sequence[str]) -> Snapshot:
-    """A local folder with at least the files of `name` that match `patterns`. Each downloads only once.
+    """Return a local folder with at least the files of `name` that match `patterns`, downloading each once.
 
     `name` is a name on the Hub, an absolute path or a URI, as the job's settings give it.
     """
@@ -84,7 +86,7 @@ def _from_hub(name: str, revision: str, patterns: Sequence[str]) -> Path:
             "Hub did not serve it. Check name_or_path, the network, HF_TOKEN and HF_HUB_OFFLINE."
         ) from error
     except (httpx2.TransportError, OSError, RuntimeError) as error:  # The last is what Xet raises.
-        if isinstance(error, OSError) and error.errno in _LOCAL_FAULTS:
+        if isinstance(error, OSError) and error.errno in _LOCAL_ERRNOS:
             raise AiosError(
                 f"Cannot store {name} on this machine: {error.strerror}. Set HF_HOME to a folder with room."
             ) from error

@@ -1,4 +1,20 @@
-"""From a source to its pieces, and from a piece to its samples."""
+"""From a source to its pieces, and from a piece to its samples.
+
+`list_pieces` finds a source's files (`listing`, `trees/`, `selection`) and cuts them up (`pieces`). A local
+directory may first be rewritten as blocks (`directory`, `blocks/`). `PieceReader` then reads one piece:
+`formats/` turns its bytes into records, and `shapes/` turns each record into a sample.
+
+- A piece is what one task reads. It consists of parts, and a part is a byte range of one file.
+- A record is one row of a file, as a dict. A sample is a conversation, a text, or `Bad`.
+- A place is the number of a line, row or record, from 1.
+- A file's identity is a digest or an ETag, which changes when its bytes do.
+
+To add a file format:
+
+1. Add its row to `file_formats.FILE_FORMATS`, and its name to `Format` in `job/source.py`.
+2. Write its reader in `formats/`, a generator of `(place, record)`, and add its case to `formats.items`.
+3. Add a file of it to `FILES` in `tests/sources/test_formats.py`.
+"""
 
 from aios_ray.sources.blocks.origin import locate, trace
 from aios_ray.sources.listing import list_pieces

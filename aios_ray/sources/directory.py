@@ -1,4 +1,4 @@
-"""A source that is a local directory: read through its blocks where it may have them, else in place."""
+"""A source that is a local directory: read through its blocks if it may have them, else in place."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +9,7 @@ from aios_ray.errors import AiosError
 from aios_ray.job.source import Source
 from aios_ray.sources import names, selection
 from aios_ray.sources.blocks import journal, making
-from aios_ray.sources.blocks.info import INFO, JOURNAL, Info
+from aios_ray.sources.blocks.info import INFO, JOURNAL, BlocksInfo
 from aios_ray.sources.blocks.scan import DirectoryScan, block_keys, is_hub_cache, is_writable
 from aios_ray.sources.blocks.writer import BlockOptions
 from aios_ray.sources.file_formats import FILE_FORMATS
@@ -22,66 +22,68 @@ from aios_ray.tasks import TaskRunner
 def directory_files(
     source: Source, auto_preprocess: bool, dry_run: bool, storage: str, runner: TaskRunner
 ) -> list[File]:
+    """Return the files that a job reads for a local directory, first making its blocks if they are due."""
     root = _snapshot(Path(source.path))
     may_write = not dry_run and is_writable(root)
 
-    def look() -> tuple[DirectoryScan, list[File] | None]:
-        survey = DirectoryScan(LocalTree(root, storage))
-        return survey, _as_it_is(survey, source, auto_preprocess, dry_run)
+    def scan_directory() -> tuple[DirectoryScan, list[File] | None]:
+        scan = DirectoryScan(LocalTree(root, storage))
+        return scan, _files_without_preprocessing(scan, source, auto_preprocess, dry_run)
 
     if not may_write:
-        return look()[1] or []
-    if (files := journal.if_undisturbed(root, lambda: look()[1])) is not None:
+        return scan_directory()[1] or []
+    if (files := journal.read_without_lease(root, lambda: scan_directory()[1])) is not None:
         return files
-    with journal.turn(Directory(root)) as check_turn:
-        with making.failing_clearly():
-            journal.settle(root)
-        survey, files = look()
+    with journal.holding_lease(Directory(root)) as check_lease:
+        with making.prefixing_errors():
+            journal.recover(root)
+        scan, files = scan_directory()
         if files is not None:
             return files
-        if survey.info:
-            console.note(f"Making the blocks of {root} anew, because {survey.outdated()}.")
-        _remark(survey, list(survey.homes), source)
-        with making.failing_clearly():
-            info = making.make_in_place(survey, kept_layout(survey.info), runner, check_turn)
+        if scan.info:
+            console.note(f"Making the blocks of {root} anew, because {scan.reason_to_rebuild()}.")
+        _report_selection(scan, list(scan.raw_keys), source)
+        with making.prefixing_errors():
+            info = making.make_in_place(scan, existing_options(scan.info), runner, check_lease)
         console.note(making.summary(info, str(root)))
-        return survey.tree.files(block_keys(info))
+        return scan.tree.files(block_keys(info))
 
 
 def raw_files(source: Source, storage: str) -> list[File]:
-    """What blocks would be made of: the data files, or the blocks where those are all that is left."""
-    survey = DirectoryScan(LocalTree(_snapshot(Path(source.path)), storage))
-    keys = _chosen(survey, source)
-    _remark(survey, keys, source)
-    return survey.tree.files(block_keys(survey.info) if survey.info and not survey.has_raw else keys)
+    """Return what blocks would be made of: the data files, or the blocks if only those are left."""
+    scan = DirectoryScan(LocalTree(_snapshot(Path(source.path)), storage))
+    keys = _selected_keys(scan, source)
+    _report_selection(scan, keys, source)
+    return scan.tree.files(block_keys(scan.info) if scan.info and not scan.has_raw else keys)
 
 
-def kept_layout(info: Info | None) -> BlockOptions:
+def existing_options(info: BlocksInfo | None) -> BlockOptions:
+    """Return the options that the existing blocks were made with, or the defaults if there are none."""
     return BlockOptions(info.samples_per_block, info.ascii_only) if info else BlockOptions()
 
 
-def _as_it_is(
-    survey: DirectoryScan, source: Source, auto_preprocess: bool, dry_run: bool
+def _files_without_preprocessing(
+    scan: DirectoryScan, source: Source, auto_preprocess: bool, dry_run: bool
 ) -> list[File] | None:
-    """The files to read, or None if blocks must be made first."""
-    tree, info, everything = survey.tree, survey.info, list(survey.homes)
+    """Return the files to read, or None if blocks must be made first."""
+    tree, info, everything = scan.tree, scan.info, list(scan.raw_keys)
     if (tree.root / JOURNAL).exists() and all(names.blocks_folder(key) == "" for key in everything):
         raise AiosError(f"The blocks in {tree.uri} are incomplete. Run `aios preprocess-dataset` on it.")
-    keys = _chosen(survey, source)
+    keys = _selected_keys(scan, source)
     # Blocks hold all the files, read as their names say, so that they serve every job.
-    whole = keys == everything and all(names.agrees(key, source.format) for key in keys)
-    outdated = survey.outdated() if whole else None
-    if info and whole and not outdated:
-        if survey.moves:
+    takes_all = keys == everything and all(names.name_implies(key, source.format) for key in keys)
+    outdated = scan.reason_to_rebuild() if takes_all else None
+    if info and takes_all and not outdated:
+        if scan.moves:
             console.warn(
-                f"{tree.url(next(iter(survey.moves)))} is not read: only the blocks beside it are. "
+                f"{tree.url(next(iter(scan.moves)))} is not read: only the blocks beside it are. "
                 "`aios preprocess-dataset --overwrite` replaces them with blocks of the data files."
             )
-        _remark(survey, keys, source)
+        _report_selection(scan, keys, source)
         return tree.files(block_keys(info))
     has_tables = any(FILE_FORMATS[name].is_columnar for key in keys if (name := names.format_of(key)))
-    if whole and auto_preprocess and (info or not has_tables):
-        if reason := survey.must_stay():
+    if takes_all and auto_preprocess and (info or not has_tables):
+        if reason := scan.reason_not_to_change():
             console.note(f"Reading {tree.uri} in place, because {reason}.")
         elif dry_run:
             console.note(f"{tree.uri} will be preprocessed into blocks, because {outdated}.")
@@ -90,13 +92,14 @@ def _as_it_is(
             return None
     if info and info.ascii_only:
         console.warn(f"{tree.uri} is read without its ASCII-only blocks, so no sample is dropped.")
-    _remark(survey, keys, source)
+    _report_selection(scan, keys, source)
     return tree.files(keys, source.format)
 
 
-def _chosen(survey: DirectoryScan, source: Source) -> list[str]:
-    tree, keys = survey.tree, list(survey.homes)
-    if survey.info and not keys and source.split in (None, "train") and not source.subset:
+def _selected_keys(scan: DirectoryScan, source: Source) -> list[str]:
+    """Return the keys of the data files that the source's format, subset and split select."""
+    tree, keys = scan.tree, list(scan.raw_keys)
+    if scan.info and not keys and source.split in (None, "train") and not source.subset:
         return keys
     if source.format:
         unnamed = [key for key in tree.keys if not names.format_of(key)]
@@ -105,12 +108,12 @@ def _chosen(survey: DirectoryScan, source: Source) -> list[str]:
     return selection.select(tree, keys, source, is_hugging_face)
 
 
-def _remark(survey: DirectoryScan, keys: list[str], source: Source) -> None:
-    selection.remark(survey.tree, survey.tree.keys, keys, source)
+def _report_selection(scan: DirectoryScan, keys: list[str], source: Source) -> None:
+    selection.report_selection(scan.tree, scan.tree.keys, keys, source)
 
 
 def _snapshot(root: Path) -> Path:
-    """For a repository's folder in the Hub's cache, the snapshot of `main`."""
+    """Return the snapshot of `main` if `root` is a repository's folder in the Hub's cache, else `root`."""
     with suppress(OSError, ValueError):
         snapshot = root / "snapshots" / (root / "refs" / "main").read_text("ascii").strip()
         if snapshot.is_dir():

@@ -1,4 +1,4 @@
-"""A file of a source, and reads that fail once it no longer has its identity."""
+"""One file of a source, on disk or in a bucket. Reading it fails once its content has changed."""
 
 import os
 import time
@@ -11,36 +11,38 @@ from typing import BinaryIO
 import xxhash
 
 from aios_ray.errors import AiosError
-from aios_ray.sources.memory import Recall, remembering
+from aios_ray.sources.memory import MetadataCache, remembering
 from aios_ray.storage import Changed, open_storage
 
 
-class Unseen(AiosError):
-    """This node does not have a file or folder that the driver has."""
+class NotOnThisNode(AiosError):
+    """A file or folder that the driver sees does not exist on this node."""
 
 
 @dataclass(frozen=True)
 class File(ABC):
+    """A file of a source as it was listed. It is small and can be pickled, so tasks can carry it."""
+
     name: str
     """The full path or URI."""
     size: int
     identity: str
-    """Stands for the bytes, wherever they lie."""
+    """A digest or an ETag of the bytes, which stays the same when the file moves."""
     format: str
     compression: str | None
     awaits_blocks: bool = field(default=False, kw_only=True)
-    """In a dry run, it stands in for blocks that are not made yet."""
+    """Whether, in a dry run, this raw file stands in for blocks that are not made yet."""
 
     @abstractmethod
     def read(self, start: int, end: int) -> bytes:
-        """The bytes from `start` up to `end`, which are within the file."""
+        """Return the bytes from `start` up to `end`, which must lie within the file."""
 
     def head(self, size: int) -> bytes:
         return self.read(0, min(size, self.size)) if self.size else b""
 
 
 @dataclass(frozen=True)
-class StoredFile(File):
+class BucketFile(File):
     root: str
     key: str
     etag: str
@@ -51,62 +53,65 @@ class StoredFile(File):
 
 @dataclass(frozen=True)
 class LocalFile(File):
-    stamp: str
+    signature: str
 
     def read(self, start: int, end: int) -> bytes:
-        unseen = (
+        if_missing = (
             "It was moved or removed, or this node cannot see it: on a cluster, sources must be on "
             "storage that all nodes share, such as a shared volume or s3://."
         )
-        with _opened(self.name, unseen) as file:
+        with _opened(self.name, if_missing) as file:
             file.seek(start)
             data = file.read(end - start)
-            if _stamp(os.fstat(file.fileno())) == self.stamp:
+            if _stat_signature(os.fstat(file.fileno())) == self.signature:
                 return data
-            # Another mount or a chmod gives the same bytes another stamp.
-            with remembering() as recall:
-                stamp, identity = _identify(self.name, file, recall)
+            # Another mount or a chmod gives the same bytes another stat signature.
+            with remembering() as cache:
+                signature, identity = _identify(self.name, file, cache)
             file.seek(start)
             data = file.read(end - start)
-            if identity != self.identity or _stamp(os.fstat(file.fileno())) != stamp:
+            if identity != self.identity or _stat_signature(os.fstat(file.fileno())) != signature:
                 raise _changed(self.name)
             return data
 
 
-def local_file(name: str, format: str, compression: str | None, recall: Recall) -> LocalFile:
+def local_file(name: str, format: str, compression: str | None, cache: MetadataCache) -> LocalFile:
+    """Describe the file at the path `name`, hashing it unless its digest is cached."""
     with _opened(name, "If it is a link, restore what it points to, or remove it.") as file:
-        stamp, identity = _identify(name, file, recall)
-    return LocalFile(name, int(stamp.partition(" ")[0]), identity, format, compression, stamp)
+        signature, identity = _identify(name, file, cache)
+    return LocalFile(name, int(signature.partition(" ")[0]), identity, format, compression, signature)
 
 
 def new_digest() -> xxhash.xxh3_128:
-    """The digest whose hex form is a local file's identity."""
+    """Start the digest whose hex form is a local file's identity."""
     return xxhash.xxh3_128()
 
 
-def _identify(name: str, file: BinaryIO, recall: Recall) -> tuple[str, str]:
+def _identify(name: str, file: BinaryIO, cache: MetadataCache) -> tuple[str, str]:
+    """Return the stat signature and the identity of an open file."""
     status = os.fstat(file.fileno())
-    stamp = _stamp(status)
+    signature = _stat_signature(status)
 
     def digest() -> str:
-        _let_the_clock_tick(status)
+        _wait_for_next_timestamp(status)
         state = new_digest()
         file.seek(0)
         while data := file.read(1 << 20):
             state.update(data)
-        if _stamp(os.fstat(file.fileno())) != stamp:
+        if _stat_signature(os.fstat(file.fileno())) != signature:
             raise _changed(name)
         return state.hexdigest()
 
-    return stamp, recall(f"digest {name}", stamp, digest)
+    return signature, cache.get_or_compute(f"digest {name}", signature, digest)
 
 
-def _stamp(status: os.stat_result) -> str:
+def _stat_signature(status: os.stat_result) -> str:
+    """Return a string that changes whenever the file is written, replaced or given other permissions."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
-def _let_the_clock_tick(status: os.stat_result) -> None:
-    """File times are coarse: a second write within the same tick would keep the stamp."""
+def _wait_for_next_timestamp(status: os.stat_result) -> None:
+    """Wait until a new write would change the file's times, which are coarse, and so its stat signature."""
     tick = 0.02 if status.st_ctime_ns % 1_000_000_000 else 2.0
     age = time.time() - status.st_ctime
     if abs(age) < tick:
@@ -123,7 +128,7 @@ def _opened(name: str, if_missing: str) -> Iterator[BinaryIO]:
         with open(name, "rb") as file:  # noqa: PTH123 (a Path per file is slow)
             yield file
     except FileNotFoundError as error:
-        raise Unseen(f"Cannot find {name}. {if_missing}") from error
+        raise NotOnThisNode(f"Cannot find {name}. {if_missing}") from error
     except OSError as error:
         raise AiosError(
             f"Cannot read {name}: {error.strerror}. Check the file and its permissions."

@@ -14,8 +14,8 @@ from aios_ray.sources.directory import directory_files
 from aios_ray.sources.files import File
 from aios_ray.sources.pieces import Piece, cut
 from aios_ray.sources.trees.base import Tree
+from aios_ray.sources.trees.bucket import BucketTree
 from aios_ray.sources.trees.local import LocalTree
-from aios_ray.sources.trees.stored import StoredTree
 from aios_ray.storage import is_uri, open_storage
 from aios_ray.tasks import IN_PROCESS, TaskRunner
 
@@ -28,10 +28,10 @@ def list_pieces(
     storage: str = "",
     runner: TaskRunner = IN_PROCESS,
 ) -> list[Piece]:
-    """The source's pieces in row order: files sorted by path, samples in file order.
+    """Return the source's pieces in row order: files sorted by path, samples in file order.
 
-    With `auto_preprocess`, a local directory gets blocks, unless this is a `dry_run`. Nothing in the
-    job's `storage` is data.
+    With `auto_preprocess`, a local directory gets blocks, unless this is a `dry_run`. Files in the job's
+    `storage` are never taken for data.
     """
     if not is_uri(source.path) and Path(source.path).is_dir():
         files = directory_files(source, auto_preprocess, dry_run, storage, runner)
@@ -45,20 +45,20 @@ def list_pieces(
 
 
 def files_in_place(source: Source, storage: str = "") -> list[File]:
-    """For any source but a local directory."""
+    """Return the data files of a source that is not a local directory, and so never gets blocks."""
     if source.path.startswith("hf://"):
-        return _on_the_hub(source)
+        return _hub_files(source)
     if source.path.startswith(("http://", "https://")):
         raise UsageError(
             "A source cannot be a web address. Download it, or write a Hub dataset as hf://OWNER/NAME."
         )
-    return _in_a_bucket(source, storage) if is_uri(source.path) else _on_disk(source, storage)
+    return _bucket_files(source, storage) if is_uri(source.path) else _disk_files(source, storage)
 
 
-def _on_disk(source: Source, storage: str) -> list[File]:
+def _disk_files(source: Source, storage: str) -> list[File]:
     path = Path(source.path)
     if path.is_file() or path.is_symlink():
-        return _named(LocalTree(path.parent, keys=[path.name]), [path.name], source)
+        return _named_files(LocalTree(path.parent, keys=[path.name]), [path.name], source)
     if path.exists():
         raise AiosError(
             f"{path} is a pipe or a device, which cannot be read twice. Save its content in a file."
@@ -79,7 +79,7 @@ def _on_disk(source: Source, storage: str) -> list[File]:
             keys.clear()
         if keys:
             tree = LocalTree(root, storage, list(keys))
-            return _matched(tree, tree.keys, source)
+            return _matched_files(tree, tree.keys, source)
     if (root / RAW).is_dir() and any((root / RAW).glob(pattern)):
         raise AiosError(
             f"{path} was moved to {root / RAW / pattern} when blocks were made. Correct the path."
@@ -92,46 +92,47 @@ def _on_disk(source: Source, storage: str) -> list[File]:
 
 
 def _moved_to_raw(root: Path, pattern: str) -> set[str]:
-    """The data files that `pattern` matched before `root` got its blocks."""
+    """Return the data files that `pattern` matched before making blocks moved them to raw/."""
     if not (root / names.block_key(0)).exists():
         return set()
     found = glob.glob(pattern, root_dir=root / RAW, recursive=True)  # noqa: PTH207
     return {f"{RAW}/{key}" for key in selection.data_keys([key.replace(os.sep, "/") for key in found])}
 
 
-def _in_a_bucket(source: Source, storage: str) -> list[File]:
+def _bucket_files(source: Source, storage: str) -> list[File]:
     scheme, _, rest = source.path.partition("://")
     bucket, *steps = rest.rstrip("/").split("/")
     fixed = next((n for n, step in enumerate(steps) if names.is_glob(step)), len(steps))
     if steps and not source.path.endswith("/") and "*" not in rest:
         folder = "/".join([f"{scheme}://{bucket}", *steps[:-1]])
         if (entry := open_storage(folder).head(steps[-1])) and entry.size:
-            return _named(StoredTree(folder, entries=[entry]), [entry.key], source)
-    tree = StoredTree("/".join([f"{scheme}://{bucket}", *steps[:fixed]]), storage)
+            return _named_files(BucketTree(folder, entries=[entry]), [entry.key], source)
+    tree = BucketTree("/".join([f"{scheme}://{bucket}", *steps[:fixed]]), storage)
     if pattern := "/".join(steps[fixed:]):
-        return _matched(tree, [key for key in tree.keys if names.matches(key, pattern)], source)
-    return _folder(tree, source)
+        return _matched_files(tree, [key for key in tree.keys if names.matches(key, pattern)], source)
+    return _folder_files(tree, source)
 
 
-def _on_the_hub(source: Source) -> list[File]:
+def _hub_files(source: Source) -> list[File]:
     from aios_ray.sources.trees.hub import HubTree, parse_address
 
     repo, revision, inside = parse_address(source.path, source.revision)
     tree = HubTree(repo, revision)
     if inside in tree.keys:
-        return _named(tree, [inside], source)
+        return _named_files(tree, [inside], source)
     if inside:
         pattern = inside if names.is_glob(inside) else f"{inside}/**"
-        return _matched(tree, [key for key in tree.keys if names.matches(key, pattern)], source)
+        return _matched_files(tree, [key for key in tree.keys if names.matches(key, pattern)], source)
     if not selection.data_keys(tree.keys, source.format) and any(key.endswith(".py") for key in tree.keys):
         raise AiosError(
             f"{source.path} has a loading script and no data files, and scripts are never run. If the Hub "
             "has converted it, set `revision: refs/convert/parquet`."
         )
-    return _folder(tree, source, is_hugging_face=True)
+    return _folder_files(tree, source, is_hugging_face=True)
 
 
-def _folder(tree: Tree, source: Source, is_hugging_face: bool = False) -> list[File]:
+def _folder_files(tree: Tree, source: Source, is_hugging_face: bool = False) -> list[File]:
+    """Return the data files, or the blocks, of a whole bucket prefix or Hub repository."""
     if JOURNAL in tree.keys:
         raise AiosError(f"The blocks in {tree.uri} are incomplete. Run `aios preprocess-dataset` again.")
     keys = selection.data_keys(tree.keys, source.format)
@@ -142,23 +143,24 @@ def _folder(tree: Tree, source: Source, is_hugging_face: bool = False) -> list[F
     ):
         if damage := damaged_block(tree, info):
             raise AiosError(f"{tree.uri} is incomplete: {damage}. Copy it again.")
-        return _named(tree, block_keys(info), source.model_copy(update={"format": None}))
+        return _named_files(tree, block_keys(info), source.model_copy(update={"format": None}))
     keys = selection.select(tree, keys, source, is_hugging_face)
-    selection.remark(tree, tree.keys, keys, source)
+    selection.report_selection(tree, tree.keys, keys, source)
     return tree.files(keys, source.format)
 
 
-def _matched(tree: Tree, keys: list[str], source: Source) -> list[File]:
-    """A pattern has chosen the files, so `format` only says how to read them."""
+def _matched_files(tree: Tree, keys: list[str], source: Source) -> list[File]:
+    """Return the data files among a glob's matches. Here `format` only says how to read them."""
     if source.format:
         data = selection.without_blocks_of_raw([key for key in keys if not names.is_companion(key)]) or keys
     else:
         data = selection.data_keys(keys)
-    selection.remark(tree, keys, data, source)
-    return _named(tree, data, source)
+    selection.report_selection(tree, keys, data, source)
+    return _named_files(tree, data, source)
 
 
-def _named(tree: Tree, keys: list[str], source: Source) -> list[File]:
+def _named_files(tree: Tree, keys: list[str], source: Source) -> list[File]:
+    """Return the files `keys`, which the source names directly, narrowed to its split."""
     if source.subset:
         raise UsageError(f"{source.path} names files, which have no subsets. Remove `subset`.")
     if keys and source.split and (len(keys) > 1 or source.split != "train"):

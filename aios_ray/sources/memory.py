@@ -1,4 +1,4 @@
-"""What this machine remembers about files, so that listing them again reads nothing."""
+"""A cache, on this machine, of digests and Hub listings, so that listing a source again reads nothing."""
 
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -8,46 +8,49 @@ from aios_ray import folders
 from aios_ray.errors import AiosError
 
 
-class Recall:
-    """One answer per subject, good for one version of it."""
+class MetadataCache:
+    """Holds one value for each key, which is valid for one version of the thing that the key names."""
 
     def __init__(self, database: sqlite3.Connection | None) -> None:
-        self.learned: list[tuple[str, str, str]] = []
+        self.new_rows: list[tuple[str, str, str]] = []
         self._database = database
 
-    def __call__(self, subject: str, version: str, work_out: Callable[[], str]) -> str:
-        answer = self.known(subject, version)
-        if answer is None:
-            answer = work_out()
-            self.learn(subject, version, answer)
-        return answer
+    def get_or_compute(self, key: str, version: str, compute: Callable[[], str]) -> str:
+        value = self.get(key, version)
+        if value is None:
+            value = compute()
+            self.put(key, version, value)
+        return value
 
-    def known(self, subject: str, version: str) -> str | None:
+    def get(self, key: str, version: str) -> str | None:
         if self._database:
             with suppress(sqlite3.Error):
                 query = "SELECT answer FROM answers WHERE subject = ? AND version = ?"
                 # Escaped, because a path need not be valid Unicode.
-                for (answer,) in self._database.execute(query, (ascii(subject), version)).fetchall():
-                    return answer
+                for (value,) in self._database.execute(query, (ascii(key), version)).fetchall():
+                    return value
         return None
 
-    def learn(self, subject: str, version: str, answer: str) -> None:
-        self.learned.append((ascii(subject), version, answer))
+    def put(self, key: str, version: str, value: str) -> None:
+        self.new_rows.append((ascii(key), version, value))
 
 
 @contextmanager
-def remembering() -> Iterator[Recall]:
-    """Every answer can be worked out again, so a memory that is damaged or read-only only costs time."""
+def remembering() -> Iterator[MetadataCache]:
+    """Open the metadata cache, and save its new values on exit.
+
+    Every value can be computed again, so a cache that is damaged or read-only only costs time.
+    """
     database = None
     with ExitStack() as stack:
         with suppress(AiosError, sqlite3.Error):
             path = folders.scratch("sources") / "answers-1.sqlite"
             database = stack.enter_context(closing(sqlite3.connect(path)))
             database.execute("CREATE TABLE IF NOT EXISTS answers (subject PRIMARY KEY, version, answer)")
-        recall = Recall(database)
+        cache = MetadataCache(database)
         try:
-            yield recall
+            yield cache
         finally:
-            if database and recall.learned:
+            if database and cache.new_rows:
                 with suppress(sqlite3.Error), database:
-                    database.executemany("REPLACE INTO answers VALUES (?, ?, ?)", recall.learned)
+                    database.executemany("REPLACE INTO answers VALUES (?, ?, ?)", cache.new_rows)

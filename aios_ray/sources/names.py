@@ -35,7 +35,7 @@ def compression_of(key: str) -> str | None:
 
 
 def format_of(key: str) -> str | None:
-    """One of the job file's formats, or `block`."""
+    """Return the name in `FILE_FORMATS` that the file's name implies, or None."""
     if block_number(key) is not None:
         return "block"
     _, *suffixes = re.split(r"[/\\]", key)[-1].lower().split(".")
@@ -44,8 +44,8 @@ def format_of(key: str) -> str | None:
     return _FORMATS.get(suffixes[-1]) if suffixes else None
 
 
-def agrees(key: str, format: str | None) -> bool:
-    """Whether the name says what `format`, if given, says. One reader serves .json and .jsonl."""
+def name_implies(key: str, format: str | None) -> bool:
+    """Tell whether the file's name implies `format`, if one is given. .json and .jsonl count as the same."""
     return not format or str(format_of(key)).removesuffix("l") == format.removesuffix("l")
 
 
@@ -59,7 +59,7 @@ def block_number(key: str) -> int | None:
 
 
 def blocks_folder(key: str) -> str | None:
-    """For a block, the prefix of the dataset that it belongs to."""
+    """Return the prefix of the dataset that the block `key` belongs to, or None if it is no block."""
     match = _BLOCK.search(key)
     return key[: match.start()] if match else None
 
@@ -73,13 +73,13 @@ def is_hidden(name: str) -> bool:
 
 
 def is_companion(key: str) -> bool:
-    """Whether it is one of the files that come with data: a README, a licence, a job file, a hidden file."""
+    """Tell whether a file only accompanies data: a README, a licence, a job file or a hidden file."""
     names = key.split("/")
     return any(map(is_hidden, names)) or _COMPANION.fullmatch(names[-1]) is not None
 
 
 def order(key: str) -> tuple[str, str]:
-    """By code point, except that blocks go by number. macOS may hand names back decomposed."""
+    """Return the sort key of a file: by code point, but blocks by number. macOS may decompose names."""
     numbered = _BLOCK.sub(lambda match: f"block_{match[1]:0>12}/samples.txt", key)
     return unicodedata.normalize("NFC", numbered), key
 
@@ -89,7 +89,7 @@ def is_glob(text: str) -> bool:
 
 
 def matches(key: str, pattern: str) -> bool:
-    """As a shell does: `*` stays within a folder, and `**` stands for any number of folders."""
+    """Match a glob as a shell does: `*` stays within a folder, and `**` stands for any number of folders."""
     return _matches(key.split("/"), pattern.split("/"))
 
 
@@ -102,5 +102,5 @@ def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
 
 
 def storable(key: str) -> str:
-    """A file's name need not be valid Unicode, but JSON must."""
+    """Escape what is not valid Unicode in a file's name, so that JSON can hold it."""
     return key.encode(errors="backslashreplace").decode()

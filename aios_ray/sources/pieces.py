@@ -1,4 +1,4 @@
-"""Cutting files into pieces. The cuts depend on the files' content alone, and cost no read."""
+"""Cutting files into pieces. The cuts depend only on the files' sizes and identities, and cost no read."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ _GROUP_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Part:
-    """The lines or row groups of one file that begin from byte `start` up to `end`. There may be none."""
+    """A byte range of one file: the lines or row groups, if any, that begin from `start` up to `end`."""
 
     file: File
     start: int
@@ -39,12 +39,12 @@ class Part:
 
     @property
     def unit(self) -> str:
-        """What a place in it counts."""
+        """What a place in the part counts: `line`, `row` or `record`."""
         return FILE_FORMATS[self.file.format].unit
 
     @property
     def continues(self) -> bool:
-        """Whether its places go on from those of the part before it."""
+        """Whether the part starts in the middle of its file, so that its places follow another part's."""
         return self.start > 0
 
     @property
@@ -53,13 +53,15 @@ class Part:
 
     @property
     def size(self) -> int:
-        """About how many bytes of text it holds."""
+        """About how many bytes of text the part holds."""
         expansion = 4 if self.file.compression else FILE_FORMATS[self.file.format].expansion
         return (self.end - self.start) * expansion
 
 
 @dataclass(frozen=True)
 class Piece:
+    """What one task reads, and one shard is made of: a part of a large file, or several small files."""
+
     parts: tuple[Part, ...]
 
     @cached_property
@@ -77,6 +79,7 @@ class Piece:
 
 
 def cut(files: Sequence[File]) -> list[Piece]:
+    """Cut large files into several pieces, and group small ones if there are many. The order stays."""
     files = [file for file in files if file.size or file.compression or FILE_FORMATS[file.format].is_columnar]
     many = sum(file.size < _SMALL_BYTES for file in files) > _FEW_FILES
     pieces: list[Piece] = []
@@ -89,7 +92,7 @@ def cut(files: Sequence[File]) -> list[Piece]:
 
 
 def ranges(file: File) -> list[Part]:
-    """Cuts lie at multiples of the piece size; a short rest joins the range before it."""
+    """Split a file into parts at multiples of the piece size. A short rest joins the part before it."""
     if file.compression or not FILE_FORMATS[file.format].is_splittable:
         return [Part(file, 0, file.size)]
     cuts = [0, *range(PIECE_BYTES, file.size - PIECE_BYTES // 4, PIECE_BYTES), file.size]
@@ -97,7 +100,10 @@ def ranges(file: File) -> list[Part]:
 
 
 def _groups(files: Iterator[File]) -> Iterator[Piece]:
-    """Each file's own identity decides whether a group ends with it, so a new file shifts no far cut."""
+    """Group small files into pieces.
+
+    Each file's own identity decides whether a group ends with it, so a new file changes only nearby groups.
+    """
     parts: list[Part] = []
     total = 0
     for file in files:

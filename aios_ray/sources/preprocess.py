@@ -1,4 +1,4 @@
-"""`aios preprocess-dataset`: making blocks by hand."""
+"""`aios preprocess-dataset`: making blocks on request, in place or at another location."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.job.source import Source
 from aios_ray.sources import names, selection
 from aios_ray.sources.blocks import journal, making
-from aios_ray.sources.blocks.info import INFO, JOURNAL, SAMPLES_PER_BLOCK, Info, is_foreign, read_info
+from aios_ray.sources.blocks.info import INFO, JOURNAL, SAMPLES_PER_BLOCK, BlocksInfo, is_foreign, read_info
 from aios_ray.sources.blocks.scan import RAW, DirectoryScan, changes, damaged_block
-from aios_ray.sources.blocks.writer import BlockOptions, Input
-from aios_ray.sources.directory import kept_layout, raw_files
+from aios_ray.sources.blocks.writer import BlockOptions, RawInput
+from aios_ray.sources.directory import existing_options, raw_files
 from aios_ray.sources.listing import files_in_place
 from aios_ray.sources.trees.base import Tree
+from aios_ray.sources.trees.bucket import BucketTree
 from aios_ray.sources.trees.local import LocalTree
-from aios_ray.sources.trees.stored import StoredTree
 from aios_ray.storage import Directory, is_uri, open_storage
 from aios_ray.tasks import IN_PROCESS, TaskRunner
 
@@ -27,8 +27,8 @@ class PreprocessOptions:
     ascii_only: bool = False
     overwrite: bool = False
 
-    def layout(self, info: Info | None, location: str) -> BlockOptions:
-        """Blocks that are only refreshed keep their layout."""
+    def block_options(self, info: BlocksInfo | None, location: str) -> BlockOptions:
+        """Return the options for new blocks. Without `overwrite`, existing blocks keep theirs."""
         if self.overwrite or not info:
             return BlockOptions(self.block_size or SAMPLES_PER_BLOCK, self.ascii_only)
         if self.block_size not in (None, info.samples_per_block) or (self.ascii_only and not info.ascii_only):
@@ -36,11 +36,13 @@ class PreprocessOptions:
                 f"{location} is already preprocessed, with --block-size {info.samples_per_block}"
                 f"{' --ascii-only' if info.ascii_only else ''}. Add --overwrite to make the blocks anew."
             )
-        return kept_layout(info)
+        return existing_options(info)
 
 
-def preprocess(path: str, request: PreprocessOptions, runner: TaskRunner = IN_PROCESS) -> tuple[Info, bool]:
-    """Give the directory `path` its blocks. Returns their description, and whether they were made now."""
+def preprocess(
+    path: str, options: PreprocessOptions, runner: TaskRunner = IN_PROCESS
+) -> tuple[BlocksInfo, bool]:
+    """Give the directory `path` its blocks. Return their description, and whether they were made now."""
     root, storage = Path(path), folders.default_storage()
     if is_uri(path) or not root.is_dir():
         if not is_uri(path) and not root.exists() and not names.is_glob(path):
@@ -49,35 +51,35 @@ def preprocess(path: str, request: PreprocessOptions, runner: TaskRunner = IN_PR
             f"{path} is not a local directory. A job reads it in place; for blocks, add --output."
         )
 
-    def look() -> tuple[DirectoryScan, str | None]:
-        """Also gives the reason to make blocks, if there is one."""
-        survey = DirectoryScan(LocalTree(root, storage))
-        request.layout(survey.info, path)
-        reason = "--overwrite was given" if request.overwrite else survey.outdated()
-        if reason and (obstacle := survey.must_stay()):
+    def scan_directory() -> tuple[DirectoryScan, str | None]:
+        """Scan the directory, and give the reason to make blocks if there is one."""
+        scan = DirectoryScan(LocalTree(root, storage))
+        options.block_options(scan.info, path)
+        reason = "--overwrite was given" if options.overwrite else scan.reason_to_rebuild()
+        if reason and (why_not := scan.reason_not_to_change()):
             raise AiosError(
-                f"{path} is left as it is, because {obstacle}. A job reads it in place; to write blocks "
+                f"{path} is left as it is, because {why_not}. A job reads it in place; to write blocks "
                 "elsewhere, add --output."
             )
-        return survey, reason
+        return scan, reason
 
-    survey, reason = journal.if_undisturbed(root, look) or (None, None)
-    if survey and survey.info and not reason:
-        return survey.info, False
-    with making.failing_clearly(), journal.turn(Directory(root)) as check_turn:
-        journal.settle(root)
-        survey, reason = look()
-        if survey.info and not reason:
-            return survey.info, False
-        if survey.info:
+    scan, reason = journal.read_without_lease(root, scan_directory) or (None, None)
+    if scan and scan.info and not reason:
+        return scan.info, False
+    with making.prefixing_errors(), journal.holding_lease(Directory(root)) as check_lease:
+        journal.recover(root)
+        scan, reason = scan_directory()
+        if scan.info and not reason:
+            return scan.info, False
+        if scan.info:
             console.note(f"Making the blocks of {root} anew, because {reason}.")
-        selection.report_skipped(survey.tree, survey.tree.keys, survey.homes)
-        return making.make_in_place(survey, request.layout(survey.info, path), runner, check_turn), True
+        selection.report_skipped(scan.tree, scan.tree.keys, scan.raw_keys)
+        return making.make_in_place(scan, options.block_options(scan.info, path), runner, check_lease), True
 
 
 def export(
-    path: str, output: str, request: PreprocessOptions, runner: TaskRunner = IN_PROCESS
-) -> tuple[Info, bool]:
+    path: str, output: str, options: PreprocessOptions, runner: TaskRunner = IN_PROCESS
+) -> tuple[BlocksInfo, bool]:
     """Write the blocks of any source to the directory or URI `output`, and leave the source untouched."""
     source, storage = Source(path=path), open_storage(output)
     inner, outer = (
@@ -87,22 +89,26 @@ def export(
         raise UsageError(
             f"--output lies inside {path}, where the blocks would be read as data. Choose another."
         )
-    with making.failing_clearly():
+    with making.prefixing_errors():
         if not is_uri(source.path) and Path(source.path).is_dir():
             files = raw_files(source, folders.default_storage())
         else:
             files = files_in_place(source, folders.default_storage())
         keys = [file.name.removeprefix(source.path).replace("\\", "/").lstrip("/") for file in files]
-        with journal.turn(storage) as check_turn:
-            return _export(Input(source.path, keys, files), storage.uri, request, runner, check_turn)
+        with journal.holding_lease(storage) as check_lease:
+            return _export(RawInput(source.path, keys, files), storage.uri, options, runner, check_lease)
 
 
 def _export(
-    raw: Input, output: str, request: PreprocessOptions, runner: TaskRunner, check_turn: Callable[[], None]
-) -> tuple[Info, bool]:
+    raw: RawInput,
+    output: str,
+    options: PreprocessOptions,
+    runner: TaskRunner,
+    check_lease: Callable[[], None],
+) -> tuple[BlocksInfo, bool]:
     if not is_uri(output):
-        journal.settle(Path(output))
-    target: Tree = StoredTree(output) if is_uri(output) else LocalTree(Path(output))
+        journal.recover(Path(output))
+    target: Tree = BucketTree(output) if is_uri(output) else LocalTree(Path(output))
     unfinished = JOURNAL in target.keys
     info = None if unfinished else read_info(target)
     if is_foreign(target):
@@ -111,8 +117,8 @@ def _export(
         raise UsageError(
             f"{output} has a {RAW}/ of its own, which its blocks follow. Choose another --output."
         )
-    layout = request.layout(info, output)
-    if not (request.overwrite or unfinished):
+    block_options = options.block_options(info, output)
+    if not (options.overwrite or unfinished):
         is_ours = info and info.format_version and info.dataset_name == raw.name
         if not is_ours and any(names.blocks_folder(key) == "" for key in target.keys):
             raise UsageError(
@@ -121,5 +127,5 @@ def _export(
         if info and not (damaged_block(target, info) or changes(info, list(raw.keys), list(raw.files))):
             return info, False
     if isinstance(target, LocalTree):
-        return making.make_in_directory(raw, target, layout, runner, check_turn, {}), True
-    return making.make_in_bucket(raw, target, layout, runner, check_turn), True
+        return making.make_in_directory(raw, target, block_options, runner, check_lease, {}), True
+    return making.make_in_bucket(raw, target, block_options, runner, check_lease), True

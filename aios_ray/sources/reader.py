@@ -10,14 +10,14 @@ from aios_ray.errors import AiosError
 from aios_ray.job.source import COLUMN_SYNONYMS, NO_COLUMN, Source
 from aios_ray.sources import formats, names
 from aios_ray.sources.blocks.origin import trace
-from aios_ray.sources.faults import Fault
 from aios_ray.sources.formats.records import Record
 from aios_ray.sources.pieces import Part, Piece
+from aios_ray.sources.read_errors import ReadError
 from aios_ray.sources.samples import Bad, Sample
-from aios_ray.sources.shapes import OPTIONAL_PARTS, UNKNOWN_SHAPE, Shapes, listed
+from aios_ray.sources.shapes import OPTIONAL_PARTS, UNKNOWN_SHAPE, Shapes, quote_names
 
 READER = 1
-"""Raise it with any change that can make the same bytes give other samples."""
+"""The reader's version. Raise it with any change that can make the same bytes give other samples."""
 
 _UNKNOWN_RECORDS = 100
 """A piece that starts with this many records of no known shape needs `columns`; fewer are bad samples."""
@@ -25,13 +25,13 @@ _PEEKED_RECORDS = 1000
 
 
 def reader_options(source: Source) -> dict[str, Any]:
-    """All that decides, apart from the piece, which samples it gives."""
+    """Return everything but the piece that decides which samples it gives. It is hashed into shard names."""
     columns = {COLUMN_SYNONYMS.get(part, part): column for part, column in source.columns.items()}
     return {"reader": READER, "columns": dict(sorted(columns.items()))}
 
 
 class PieceReader:
-    """Yields `(index of the part, place in the part, sample)`. Places count from 1."""
+    """Iterates over a piece's samples as `(index of the part, place in the part, sample)`."""
 
     def __init__(self, piece: Piece, options: dict[str, Any]) -> None:
         self.units: list[int] = []
@@ -46,14 +46,14 @@ class PieceReader:
         understood = False
         for index, part in enumerate(self._piece.parts):
             place = 0
-            with formats.explained(part, trace):
+            with formats.locating_errors(part, trace):
                 for place, item in formats.items(part):
                     if item is None:
                         continue
                     try:
                         sample = to_sample(item) if isinstance(item, dict) else item
-                    except Fault as fault:
-                        fault.place = place
+                    except ReadError as error:
+                        error.place = place
                         raise
                     if not understood:
                         understood = not isinstance(sample, Bad)
@@ -71,31 +71,35 @@ class PieceReader:
             self._ask_for_columns(*unknown[0])
 
     def _ask_for_columns(self, part: Part, place: int, record: Record) -> None:
-        with formats.explained(part, trace):
-            raise Fault(self._shapes.advice(record), place)
+        with formats.locating_errors(part, trace):
+            raise ReadError(self._shapes.advice(record), place)
 
 
 def read_records(piece: Piece) -> Iterator[Record | None]:
-    """The record behind each sample of `PieceReader`; `{"text": ...}` for a text, None if unreadable."""
+    """Yield the record behind each sample of a piece: `{"text": ...}` for a text, None if unreadable."""
     for part in piece.parts:
-        with formats.explained(part, trace):
+        with formats.locating_errors(part, trace):
             for _, item in formats.items(part, float):
                 if item is not None:
                     yield None if isinstance(item, Bad) else {"text": item} if isinstance(item, str) else item
 
 
 def first_columns(piece: Piece) -> tuple[str, ...]:
-    """Those of the piece's first records."""
+    """Return the names of the columns that the piece's first records have."""
     records = islice(read_records(piece), _PEEKED_RECORDS)
     return tuple(dict.fromkeys(name for record in records for name in record or ()))
 
 
 def warn_of_absent_columns(source: Source, first_piece: Piece) -> None:
-    """A record may lack an optional part, so a misspelt column would leave it out of all of them unseen."""
+    """Warn if `columns` names an optional column that the first records lack.
+
+    Records may lack such a column, so a misspelt name would otherwise go unnoticed.
+    """
     named = {name for part, name in source.columns.items() if part in OPTIONAL_PARTS} - {NO_COLUMN}
     with suppress(AiosError):  # Reading for real reports it.
         if named and (found := first_columns(first_piece)) and (absent := named.difference(found)):
             console.warn(
-                f"`columns` names {listed(tuple(sorted(absent)))}, which the first records of {source.path} "
-                f"lack. They have {listed(found)}. Unless later records have it, correct the name."
+                f"`columns` names {quote_names(tuple(sorted(absent)))}, which the first records of "
+                f"{source.path} lack. They have {quote_names(found)}. "
+                "Unless later records have it, correct the name."
             )

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
-"""As `apply_chat_template` takes it. `role` and `content` are always strings, and no value is None.
+"""A message as `apply_chat_template` takes it. `role` and `content` are strings, and no value is None.
 
 `tool_calls`, where present, is a non-empty list of `{"type": "function", "function": {"name": str,
 "arguments": dict}}`, each with its `id` if it had one. `weight`, where present, is 0.
@@ -21,7 +21,7 @@ class Bad(NamedTuple):
     reason: str
     """One of a few fixed phrases, by which samples are counted, such as `invalid JSON`."""
     detail: str = ""
-    """What is wrong with this one, in at most a line. It never holds a path or a line number."""
+    """What is wrong with this sample, in at most a line. It never holds a path or a line number."""
 
 
 Sample = Conversation | str | Bad

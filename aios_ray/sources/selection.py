@@ -27,26 +27,26 @@ _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[ \t]*\r?\n(.*?)\n---", re.
 
 
 def data_keys(keys: Sequence[str], format: str | None = None) -> list[str]:
-    """Without companions, and without blocks whose raw files are there too.
+    """Return the keys of the data files: no companions, and no blocks whose raw files are there too.
 
-    With a `format`: the files whose names say it, else those whose names say none, else all.
+    With a `format`, these are the files whose names imply it, else those whose names imply none, else all.
     """
     keys = [key for key in keys if not names.is_companion(key)]
     known = without_blocks_of_raw([key for key in keys if names.format_of(key)])
     if not format:
         return known
-    named = [key for key in known if names.agrees(key, format)]
+    named = [key for key in known if names.name_implies(key, format)]
     return named or [key for key in keys if not names.format_of(key)] or known
 
 
 def without_blocks_of_raw(keys: Sequence[str]) -> list[str]:
-    """Blocks repeat the samples of the `raw/` beside them."""
+    """Drop the blocks that have a `raw/` beside them, because they repeat its samples."""
     with_raw = {key[: match.start()] for key in keys for match in re.finditer("(?<![^/])raw/", key)}
     return [key for key in keys if names.blocks_folder(key) not in with_raw]
 
 
-def remark(tree: Tree, keys: Sequence[str], chosen: Sequence[str], source: Source) -> None:
-    """Say which of `keys` are left unread, and whether test files are among the `chosen`."""
+def report_selection(tree: Tree, keys: Sequence[str], chosen: Sequence[str], source: Source) -> None:
+    """Tell the user which of `keys` are left unread, and whether test files are among the `chosen`."""
     report_skipped(tree, keys, chosen)
     if not source.split:
         _warn_of_test_files(tree, chosen)
@@ -56,7 +56,7 @@ def report_skipped(tree: Tree, keys: Sequence[str], chosen: Collection[str]) -> 
     taken = set(chosen)
     skipped = [key for key in keys if not (key in taken or names.is_companion(key) or names.format_of(key))]
     _note_unread(tree, "no known format", skipped)
-    _note_unread(tree, "the folder of a model or a Python environment", tree.passed_over)
+    _note_unread(tree, "the folder of a model or a Python environment", tree.skipped_folders)
 
 
 def _note_unread(tree: Tree, reason: str, keys: Sequence[str]) -> None:
@@ -65,13 +65,13 @@ def _note_unread(tree: Tree, reason: str, keys: Sequence[str]) -> None:
         console.note(f"Not read in {tree.uri}, as {reason}: {', '.join(keys[:3])}{more}.")
 
 
-def is_described(tree: Tree) -> bool:
-    """Whether Hugging Face's own files say which data files make up which split."""
+def has_split_metadata(tree: Tree) -> bool:
+    """Tell whether Hugging Face's own files say which data files make up which split."""
     return bool(_saved_splits(tree) or _subsets(tree))
 
 
 def select(tree: Tree, keys: Sequence[str], source: Source, is_hugging_face: bool = False) -> list[str]:
-    """Those of the data files `keys` that the source's subset and split name."""
+    """Return those of the data files `keys` that belong to the source's subset and split."""
     if subsets := _subsets(tree):
         subset = _one_of(tree, "subset", source.subset or _default_subset(subsets), subsets)
         if subset.get("data_files"):
@@ -91,6 +91,7 @@ def select(tree: Tree, keys: Sequence[str], source: Source, is_hugging_face: boo
 
 
 def of_split(tree: Tree, keys: Sequence[str], split: str) -> list[str]:
+    """Return the files that are named as `split`, and note those that are named as no split."""
     splits = _named_splits(keys, split)
     chosen = _one_of(tree, "split", split, splits)
     named = {key for files in splits.values() for key in files}
@@ -106,6 +107,7 @@ def _warn_of_test_files(tree: Tree, keys: Sequence[str]) -> None:
 
 
 def _one_of(tree: Tree, what: str, name: str | None, choices: dict[str, Any]) -> Any:
+    """Return `choices[name]`, or raise an error that lists the choices for the setting `what`."""
     if name in choices:
         return choices[name]
     problem = f"has no {what} {name!r}" if name else f"has several {what}s"
@@ -115,8 +117,8 @@ def _one_of(tree: Tree, what: str, name: str | None, choices: dict[str, Any]) ->
 
 
 def _subsets(tree: Tree) -> dict[str, dict[str, Any]]:
-    """The `configs` in the front matter of the dataset card."""
-    match = _FRONT_MATTER.match(tree.notes("README.md"))
+    """Return the `configs` in the front matter of the dataset card, by name."""
+    match = _FRONT_MATTER.match(tree.read_metadata("README.md"))
     if not match or not re.search(rb"(?m)^configs:", match[1]):
         return {}
     from ruamel.yaml import YAML, YAMLError
@@ -130,7 +132,7 @@ def _subsets(tree: Tree) -> dict[str, dict[str, Any]]:
 
 
 def _folders(tree: Tree, keys: Sequence[str]) -> dict[str, list[str]]:
-    """The files in each folder at the top, where they were before blocks were made."""
+    """Return the files in each top-level folder, as they lay before blocks were made."""
     moved_to = "raw/" if names.block_key(0) in tree.keys else ""
     folders: dict[str, list[str]] = {}
     for key in keys:
@@ -172,7 +174,7 @@ def _split_patterns(subset: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def _saved_splits(tree: Tree) -> dict[str, str]:
-    """The prefix of each split of a `save_to_disk` folder."""
+    """Return the prefix of each split of a `save_to_disk` folder."""
     if "dataset_dict.json" in tree.keys:
         states = (key for key in tree.keys if names.matches(key, "*/state.json"))
         return {key.partition("/")[0]: key.removesuffix("state.json") for key in states}
@@ -191,7 +193,7 @@ def _saved_files(tree: Tree, prefix: str, state: dict[str, Any]) -> list[str]:
 
 
 def _named_splits(keys: Sequence[str], asked: str | None) -> dict[str, list[str]]:
-    """As the `datasets` library finds them: sharded names, else folders' names, else files' names."""
+    """Group files by split as `datasets` does: by sharded names, else folders' names, else files' names."""
     splits: dict[str, list[str]] = {}
     for key in keys:
         if match := _SHARDED.search(key):
@@ -210,7 +212,7 @@ def _named_splits(keys: Sequence[str], asked: str | None) -> dict[str, list[str]
 
 
 def _of_one_format(tree: Tree, keys: list[str]) -> list[str]:
-    """Repositories often hold the same data in two formats."""
+    """Keep the files of the commonest format, because repositories often hold the same data in two."""
     counts = Counter(str(names.format_of(key)) for key in keys)
     best = max(sorted(counts), key=lambda format: (counts[format], format == "parquet", format == "jsonl"))
     if len(counts) > 1:

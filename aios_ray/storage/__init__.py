@@ -21,7 +21,7 @@ __all__ = [
 
 
 def open_storage(location: str | Path) -> Storage:
-    """The storage at a path, or at an `s3://`, `gs://` or `az://` URI. This makes no request."""
+    """Return the storage at a path, or at an `s3://`, `gs://` or `az://` URI. This makes no request."""
     location = str(location).removeprefix("file://")
     if is_uri(location):
         return _bucket(location.rstrip("/"))
@@ -30,7 +30,7 @@ def open_storage(location: str | Path) -> Storage:
 
 @lru_cache(maxsize=64)
 def _bucket(uri: str) -> Storage:
-    """Kept, so that a worker's tasks share connections and credentials."""
+    """Open a bucket once for each URI, so that a worker's tasks share connections and credentials."""
     from aios_ray.storage.bucket import Bucket
 
     return Bucket(uri)

@@ -1,4 +1,4 @@
-"""What every storage can do. Keys are relative and use `/` on every platform."""
+"""The interface of a storage, and its errors. Keys are relative and use `/` on every platform."""
 
 import re
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ class Missing(StorageError):
 
 
 class Refused(StorageError):
-    """Another try would fail too: the credentials or permissions do not allow it, or the disk is full."""
+    """A failure that no retry mends: the credentials or permissions do not suffice, or the disk is full."""
 
 
 class Changed(StorageError):
@@ -26,6 +26,8 @@ class Changed(StorageError):
 
 
 class Entry(NamedTuple):
+    """The metadata of one stored file."""
+
     key: str
     size: int
     etag: str
@@ -37,33 +39,33 @@ def is_uri(location: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+]+://", location) is not None
 
 
-def checked(key: str) -> str:
-    """`key`, unless it would lead out of the storage."""
+def checked_key(key: str) -> str:
+    """Return `key`, or raise if it would lead out of the storage."""
     if key.startswith(("/", "\\")) or ".." in re.split(r"[/\\]", key):
         raise StorageError(f"The name {key!r} points outside the storage, so it is not used.")
     return key
 
 
 class Storage(ABC):
-    """Every write is atomic: a reader sees the whole of it or nothing."""
+    """Files under keys. Every write is atomic: a reader sees the whole of it or nothing."""
 
     uri: str
     """A URI, or the absolute path of a directory."""
 
     @abstractmethod
     def url(self, key: str) -> str:
-        """The full path or URI of `key`."""
+        """Return the full path or URI of `key`."""
 
     @abstractmethod
     def get(self, key: str) -> bytes: ...
 
     @abstractmethod
     def get_range(self, key: str, start: int, end: int, etag: str | None = None) -> bytes:
-        """The bytes from `start` up to `end`. Raises `Changed` if `etag` is given and no longer holds."""
+        """Return the bytes from `start` up to `end`. Raise `Changed` if the ETag is not the given `etag`."""
 
     @abstractmethod
     def download(self, key: str, path: Path) -> None:
-        """Stream into the file `path`."""
+        """Stream the content of `key` into the local file `path`."""
 
     @abstractmethod
     def put(self, key: str, data: bytes | memoryview | Path) -> None:
@@ -82,18 +84,18 @@ class Storage(ABC):
 
     @abstractmethod
     def entries(self, folder: str = "") -> Iterator[Entry]:
-        """All files below `folder`, at any depth and in no fixed order."""
+        """List all files below `folder`, at any depth and in no fixed order."""
 
     @abstractmethod
     def folders(self, folder: str = "") -> list[str]:
-        """The sorted names of the folders directly inside `folder`."""
+        """Return the sorted names of the folders directly inside `folder`."""
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:
         """Remove files. A missing one is no error."""
 
     def find(self, key: str) -> bytes | None:
-        """Like `get`, but None where there is nothing."""
+        """Return the content of `key`, or None if there is no such file."""
         try:
             return self.get(key)
         except Missing:

@@ -13,7 +13,7 @@ import obstore.store
 from obstore import exceptions
 
 from aios_ray.errors import UsageError
-from aios_ray.storage.base import Changed, Entry, Missing, Refused, Storage, StorageError, checked
+from aios_ray.storage.base import Changed, Entry, Missing, Refused, Storage, StorageError, checked_key
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -48,7 +48,7 @@ class Bucket(Storage):
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
         self._endpoint = os.environ.get("AWS_ENDPOINT_URL", "") if self._scheme == "s3" else ""
-        with self._explained("open", ""):
+        with self._translating_errors("open", ""):
             self._store = self._connect()
 
     def _connect(self) -> obstore.store.ObjectStore:
@@ -83,7 +83,7 @@ class Bucket(Storage):
         return f"{self.uri}/{key}".rstrip("/")
 
     def get(self, key: str) -> bytes:
-        with self._explained("read", key):
+        with self._translating_errors("read", key):
             return bytes(self._store.get(self._path(key)).bytes())
 
     def get_range(self, key: str, start: int, end: int, etag: str | None = None) -> bytes:
@@ -92,17 +92,17 @@ class Bucket(Storage):
         options: GetOptions = {"range": (start, end)}
         if etag is not None:
             options["if_match"] = etag
-        with self._explained("read", key):
+        with self._translating_errors("read", key):
             return bytes(self._store.get(self._path(key), options=options).bytes())
 
     def download(self, key: str, path: Path) -> None:
-        with self._explained("read", key):
+        with self._translating_errors("read", key):
             chunks = self._store.get(self._path(key)).stream()
             with path.open("wb") as file:
                 file.writelines(chunks)
 
     def put(self, key: str, data: bytes | memoryview | Path) -> None:
-        with self._explained("write", key):
+        with self._translating_errors("write", key):
             self._store.put(self._path(key), data, chunk_size=32 << 20)
 
     def create(self, key: str, data: bytes) -> bool:
@@ -116,25 +116,28 @@ class Bucket(Storage):
                 self._store.put(self._path(key), data, mode="create")
                 return True
             except exceptions.BaseError as error:
-                failure = self._explain(f"Cannot write {self.url(key)}", error)
+                failure = self._translate(f"Cannot write {self.url(key)}", error)
             if isinstance(failure, Refused):
                 break
-            with self._explained("write", key), suppress(FileNotFoundError, exceptions.NotFoundError):
+            with (
+                self._translating_errors("write", key),
+                suppress(FileNotFoundError, exceptions.NotFoundError),
+            ):
                 return bytes(self._store.get(self._path(key)).bytes()) == data
         raise failure from None
 
     def move(self, key: str, new_key: str) -> None:
-        with self._explained("copy", key):
+        with self._translating_errors("copy", key):
             self._store.copy(self._path(key), self._path(new_key))
         self.delete([key])
 
     def head(self, key: str) -> Entry | None:
-        with suppress(Missing), self._explained("read", key):
+        with suppress(Missing), self._translating_errors("read", key):
             return self._entry(self._store.head(self._path(key)))
         return None
 
     def entries(self, folder: str = "") -> Iterator[Entry]:
-        with self._explained("list", folder):
+        with self._translating_errors("list", folder):
             pages = self._store.list(self._path(folder), chunk_size=1000)
             found = [self._entry(meta) for page in pages for meta in page]
         # Some tools write an empty object for each folder.
@@ -142,7 +145,7 @@ class Bucket(Storage):
         return (entry for entry in found if entry.size or entry.key not in parents)
 
     def folders(self, folder: str = "") -> list[str]:
-        with self._explained("list", folder):
+        with self._translating_errors("list", folder):
             found = self._store.list_with_delimiter(self._path(folder))
         return sorted(prefix.rstrip("/").rpartition("/")[2] for prefix in found["common_prefixes"])
 
@@ -150,25 +153,25 @@ class Bucket(Storage):
         keys = list(keys)
         for first in range(0, len(keys), 1000):
             paths = [self._path(key) for key in keys[first : first + 1000]]
-            with suppress(Missing), self._explained("delete", keys[first]):
+            with suppress(Missing), self._translating_errors("delete", keys[first]):
                 self._store.delete(paths)
 
     def _path(self, key: str) -> str:
-        return self._prefix + checked(key)
+        return self._prefix + checked_key(key)
 
     def _entry(self, meta: "ObjectMeta") -> Entry:
         key = meta["path"][len(self._prefix) :]
         return Entry(key, meta["size"], meta["e_tag"] or "", meta["last_modified"].timestamp())
 
     @contextmanager
-    def _explained(self, verb: str, key: str) -> Iterator[None]:
+    def _translating_errors(self, verb: str, key: str) -> Iterator[None]:
         try:
             yield
         except (exceptions.BaseError, FileNotFoundError) as error:
             # Not chained: the store's answer can quote the access key.
-            raise self._explain(f"Cannot {verb} {self.url(key)}", error) from None
+            raise self._translate(f"Cannot {verb} {self.url(key)}", error) from None
 
-    def _explain(self, failure: str, error: Exception) -> StorageError:
+    def _translate(self, failure: str, error: Exception) -> StorageError:
         """Translate an error of obstore's, which gives the status and the store's code only as text."""
         text = str(error)
         code = re.search(r"<Code>(\w+)</Code>|status code: (\d{3} [A-Za-z ]+)(?!.*<Code>)", text, re.DOTALL)
@@ -205,6 +208,6 @@ class Bucket(Storage):
 
 
 def _has_aws_profile() -> bool:
-    """obstore reads variables and workload identity by itself, but not the AWS command line's files."""
+    """Tell whether the AWS command line's files may hold credentials. obstore does not read them itself."""
     named = ("AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE")
     return any(name in os.environ for name in named) or (Path.home() / ".aws").is_dir()

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from aios_ray.storage.base import Changed, Entry, Missing, Refused, Storage, StorageError, checked
+from aios_ray.storage.base import Changed, Entry, Missing, Refused, Storage, StorageError, checked_key
 
 PARTIAL_SUFFIX = ".aios-partial"
 """Ends the name of a file that is still being written, or whose writer was killed."""
 
 
 class Directory(Storage):
-    """Written here and not with obstore's local store, which neither syncs to disk nor checks ETags."""
+    """A directory as a storage. obstore's local store neither syncs to disk nor checks ETags."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -26,11 +26,11 @@ class Directory(Storage):
         return str(self._path(key))
 
     def get(self, key: str) -> bytes:
-        with self._explained("read", key):
+        with self._translating_errors("read", key):
             return self._path(key).read_bytes()
 
     def get_range(self, key: str, start: int, end: int, etag: str | None = None) -> bytes:
-        with self._explained("read", key), self._path(key).open("rb") as file:
+        with self._translating_errors("read", key), self._path(key).open("rb") as file:
             file.seek(start)
             data = file.read(end - start)
             if etag is not None and _entry(key, os.fstat(file.fileno())).etag != etag:
@@ -38,15 +38,15 @@ class Directory(Storage):
             return data
 
     def download(self, key: str, path: Path) -> None:
-        with self._explained("copy", key):
+        with self._translating_errors("copy", key):
             shutil.copyfile(self._path(key), path)
 
     def put(self, key: str, data: bytes | memoryview | Path) -> None:
-        with self._explained("write", key), self._staged(key, data) as staged:
+        with self._translating_errors("write", key), self._staged(key, data) as staged:
             staged.replace(self._path(key))
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._explained("write", key), self._staged(key, data) as staged:
+        with self._translating_errors("write", key), self._staged(key, data) as staged:
             try:
                 self._path(key).hardlink_to(staged)
             except FileExistsError:
@@ -54,13 +54,13 @@ class Directory(Storage):
             return True
 
     def move(self, key: str, new_key: str) -> None:
-        with self._explained("move", key):
+        with self._translating_errors("move", key):
             self._path(new_key).parent.mkdir(parents=True, exist_ok=True)
             self._path(key).replace(self._path(new_key))
         self.delete([key])
 
     def head(self, key: str) -> Entry | None:
-        with suppress(Missing), self._explained("read", key):
+        with suppress(Missing), self._translating_errors("read", key):
             status = self._path(key).stat()
             if stat.S_ISREG(status.st_mode):
                 return _entry(key, status)
@@ -81,7 +81,7 @@ class Directory(Storage):
     def delete(self, keys: Iterable[str]) -> None:
         parents: set[Path] = set()
         for key in keys:
-            with self._explained("delete", key):
+            with self._translating_errors("delete", key):
                 self._path(key).unlink(missing_ok=True)
             parents.update(Path(key).parents[:-1])
         for parent in sorted(parents, reverse=True):
@@ -89,15 +89,20 @@ class Directory(Storage):
                 (self.root / parent).rmdir()
 
     def _path(self, key: str) -> Path:
-        return self.root / checked(key)
+        return self.root / checked_key(key)
 
     def _children(self, folder: str) -> list[os.DirEntry[str]]:
-        with suppress(Missing), self._explained("list", folder), os.scandir(self._path(folder)) as children:
+        with (
+            suppress(Missing),
+            self._translating_errors("list", folder),
+            os.scandir(self._path(folder)) as children,
+        ):
             return list(children)
         return []
 
     @contextmanager
     def _staged(self, key: str, data: bytes | memoryview | Path) -> Iterator[Path]:
+        """Write `data` to a temporary file beside `key`, sync it to disk, and yield its path."""
         staged = self._path(key).with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
         try:
             while True:
@@ -119,7 +124,7 @@ class Directory(Storage):
                 staged.unlink()
 
     @contextmanager
-    def _explained(self, verb: str, key: str) -> Iterator[None]:
+    def _translating_errors(self, verb: str, key: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,7 +1,7 @@
-"""One holder at a time, on any storage, whatever the clocks say.
+"""A lease: a lock with one holder at a time, on any storage, that needs no synchronized clocks.
 
-A lease is a folder of numbered files, and the highest number holds it. The holder keeps rewriting its
-file. Whoever sees that file stand still for `PATIENCE_SECONDS`, by their own clock, puts the next number
+A lease is a folder of numbered files, and the highest number holds it. The holder keeps rewriting its file as
+a heartbeat. Whoever sees that file unchanged for `PATIENCE_SECONDS`, by their own clock, puts the next number
 if absent. So nothing compares two clocks, and nothing needs a conditional update.
 """
 
@@ -23,23 +23,25 @@ from aios_ray.errors import refuse_newer
 from aios_ray.storage.base import Entry, Storage, StorageError
 
 FORMAT = 1
-BEAT_SECONDS = 2.0
+HEARTBEAT_SECONDS = 2.0
 PATIENCE_SECONDS = 30.0
 ABANDONED_SECONDS = 600.0
 _POLL_SECONDS = 0.5
 
 
 class Holder(NamedTuple):
+    """What a waiting process knows of the one that holds the lease."""
+
     host: str
     pid: int
     status: dict[str, Any]
-    """What the holder says of its work."""
+    """The progress that the holder reports."""
     seen_alive: bool
-    """Whether its file has changed since we began to watch."""
+    """Whether the holder has sent a heartbeat since the wait began."""
 
 
 class Ticket(NamedTuple):
-    """Names one holding of a lease. Other processes can check it."""
+    """Identifies one acquisition of a lease, so that other processes can check that it still holds."""
 
     folder: str
     number: int
@@ -50,14 +52,14 @@ class Ticket(NamedTuple):
         return f"{self.folder}/{self.number}.json"
 
     def holds(self, storage: Storage) -> bool:
-        """False once the lease is returned or taken over, and in a storage that is not the holder's."""
-        if _parsed(storage.find(self.key)).get("owner") != self.owner:
+        """Tell whether the lease is still held under this ticket. In another storage it is not."""
+        if _parse(storage.find(self.key)).get("owner") != self.owner:
             return False
         return max(_numbers(storage, self.folder), default=-1) == self.number
 
 
 class Lease:
-    """Held from `acquire` to the end of the `with` block. Waiters see what the holder puts in `status`."""
+    """A lease, held from `acquire` to the end of the `with` block. Waiters see the holder's `status`."""
 
     def __init__(self, storage: Storage, folder: str, status: dict[str, Any] | None = None) -> None:
         self.status = status or {}
@@ -65,12 +67,12 @@ class Lease:
         self.lost = threading.Event()
         """Set when another process took over, because this one was silent for too long."""
         self._storage = storage
-        self._beats = itertools.count()
-        self._returned = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
+        self._heartbeats = itertools.count()
+        self._released = threading.Event()
+        self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, name="lease", daemon=True)
 
     def acquire(self, keep_waiting: Callable[[Holder], bool] = lambda holder: True) -> bool:
-        """Wait for the lease. `keep_waiting` is asked at each look at another holder, and may give up."""
+        """Wait for the lease, and take it. Give up, with False, once `keep_waiting(holder)` is false."""
         folder = self.ticket.folder
         watched, since, seen_alive = None, time.monotonic(), False
         while True:
@@ -79,11 +81,11 @@ class Lease:
             content = self._storage.find(f"{folder}/{top}.json") if numbers else None
             if content != watched:
                 watched, since, seen_alive = content, time.monotonic(), watched is not None
-            other = _parsed(content)
-            if not numbers or _has_ended(other) or time.monotonic() - since > PATIENCE_SECONDS:
+            other = _parse(content)
+            if not numbers or _has_exited(other) or time.monotonic() - since > PATIENCE_SECONDS:
                 self.ticket = self.ticket._replace(number=top + 1)
                 if self._storage.create(self.ticket.key, self._content()):
-                    self._heart.start()
+                    self._heartbeat_thread.start()
                     self._storage.delete(f"{folder}/{number}.json" for number in numbers)
                     return True
             elif other and not keep_waiting(
@@ -96,16 +98,16 @@ class Lease:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        if self._heart.ident is None:
+        if self._heartbeat_thread.ident is None:
             return
-        self._returned.set()
-        self._heart.join()
+        self._released.set()
+        self._heartbeat_thread.join()
         with suppress(StorageError):  # A lease that stays behind expires by itself.
             if self.ticket.holds(self._storage):
                 self._storage.delete([self.ticket.key])
 
-    def _beat(self) -> None:
-        while not self._returned.wait(BEAT_SECONDS):
+    def _send_heartbeats(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(StorageError):  # The work itself reports a storage that stays broken.
                 if not self.ticket.holds(self._storage):
                     self.lost.set()
@@ -117,7 +119,7 @@ class Lease:
             {
                 "format": FORMAT,
                 "owner": self.ticket.owner,
-                "beat": next(self._beats),
+                "beat": next(self._heartbeats),
                 "host": socket.gethostname(),
                 "pid": os.getpid(),
                 "process_table": _process_table(),
@@ -127,8 +129,8 @@ class Lease:
 
 
 def is_abandoned(storage: Storage, entry: Entry, now: float) -> bool:
-    """Of a lease file, without waiting. `now` is by the storage's clock. In doubt, it is still held."""
-    return now - entry.modified > ABANDONED_SECONDS or _has_ended(_parsed(storage.find(entry.key)))
+    """Tell, without waiting, whether a lease file's holder is surely gone. `now` is the storage's time."""
+    return now - entry.modified > ABANDONED_SECONDS or _has_exited(_parse(storage.find(entry.key)))
 
 
 def _numbers(storage: Storage, folder: str) -> list[int]:
@@ -136,8 +138,8 @@ def _numbers(storage: Storage, folder: str) -> list[int]:
     return [int(name) for name in names if name.isdecimal()]
 
 
-def _parsed(content: bytes | None) -> dict[str, Any]:
-    """A damaged file reads as empty, and expires like any other that stands still."""
+def _parse(content: bytes | None) -> dict[str, Any]:
+    """Parse a lease file. A damaged one reads as empty, and expires like any other without a heartbeat."""
     try:
         fields = json.loads(content or b"")
         version = int(fields["format"])
@@ -148,15 +150,15 @@ def _parsed(content: bytes | None) -> dict[str, Any]:
 
 
 def _process_table() -> str | None:
-    """The same in two processes only if each can see the other's id. None where that cannot be told."""
+    """Return an id that two processes share only if they see each other's pids, or None if unknown."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
     return None
 
 
-def _has_ended(holder: dict[str, Any]) -> bool:
-    """A holder on this very machine need not be waited for once its process is gone."""
+def _has_exited(holder: dict[str, Any]) -> bool:
+    """Tell whether the holder was a process on this machine that has exited, and so needs no waiting for."""
     table = _process_table()
     if table is None or holder.get("process_table") != table:
         return False

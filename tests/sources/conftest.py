@@ -7,7 +7,7 @@ from aios_ray.sources.formats import streams
 @pytest.fixture
 def no_pause(monkeypatch):
     """For tests that write thousands of files and never change one."""
-    monkeypatch.setattr(files, "_let_the_clock_tick", lambda status: None)
+    monkeypatch.setattr(files, "_wait_for_next_timestamp", lambda status: None)
 
 
 @pytest.fixture

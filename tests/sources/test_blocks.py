@@ -273,7 +273,7 @@ def test_every_sample_leads_back_to_its_raw_line(tmp_path, small_pieces):
     assert [(locate(part, place), sample) for part, place, sample in placed(tmp_path)] == expected
 
 
-def test_a_fault_in_a_block_names_the_raw_line(tmp_path):
+def test_an_error_in_a_block_names_the_raw_line(tmp_path):
     write(tmp_path / "a.jsonl", '\n\n{"ask": "a"}')
     with pytest.raises(AiosError, match=r"raw.a\.jsonl, line 3: the records have no known shape"):
         samples(tmp_path, blocks=True)
@@ -323,9 +323,9 @@ def test_any_text_or_record_survives_the_trip(tmp_path_factory, no_pause, monkey
 @given(st.text("a{é \t\n\r\0\x0b\x1c\x85\xa0\u180e\u200b\u2028\u3000\ufeff", min_size=1), st.booleans())
 def test_text_in_bulk_is_the_same_as_line_by_line(tmp_path_factory, no_pause, text, ascii_only):
     [part] = pieces(write(tmp_path_factory.mktemp("bulk") / "a.txt", text))[0].parts
-    bulk, single = convert.Tally(), convert.Tally()
-    assert b"".join(convert._text_runs(part, ascii_only, bulk)) == b"".join(
-        convert._item_runs(part, ascii_only, single)
+    bulk, single = convert.PartCounts(), convert.PartCounts()
+    assert b"".join(convert._text_chunks(part, ascii_only, bulk)) == b"".join(
+        convert._item_chunks(part, ascii_only, single)
     )
     assert bulk == single
 
@@ -378,7 +378,7 @@ def test_tasks_in_any_order_give_the_same_blocks(
         def run(self, function, items, *others):
             handed_out.extend(items)
             if not tasks_that_see_the_files:
-                raise convert.Unseen("not on this node")
+                raise convert.NotOnThisNode("not on this node")
             return reversed(list(IN_PROCESS.run(function, items, *others)))
 
     info, _ = export(str(stories), location, PreprocessOptions(7), Backwards())

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from aios_ray.errors import AiosError
 from aios_ray.job.source import Format
-from aios_ray.sources import faults, names, read_records
+from aios_ray.sources import names, read_errors, read_records
 from aios_ray.sources import pieces as cutting
 from aios_ray.sources.file_formats import NAMED_FORMATS
 from aios_ray.sources.formats import streams
@@ -337,7 +337,7 @@ def test_limits_hold_in_bounded_memory(tmp_path, name, start, filler, limit):
     try:
         with pytest.raises(AiosError, match=limit):
             samples(path)
-        assert tracemalloc.get_traced_memory()[1] < 6 * faults.MAX_RECORD_BYTES
+        assert tracemalloc.get_traced_memory()[1] < 6 * read_errors.MAX_RECORD_BYTES
     finally:
         tracemalloc.stop()
 
@@ -363,6 +363,6 @@ def test_a_parquet_dictionary_is_not_expanded_all_at_once(tmp_path):
 
 
 def test_a_huge_parquet_row_is_refused(tmp_path):
-    records = [{"text": "a"}, {"text": "a" * (faults.MAX_RECORD_BYTES + 1)}]
+    records = [{"text": "a"}, {"text": "a" * (read_errors.MAX_RECORD_BYTES + 1)}]
     with pytest.raises(AiosError, match=r"row 2: .* 64 MiB"):
         samples(write(tmp_path / "a.parquet", table(pq.ParquetWriter, records)))

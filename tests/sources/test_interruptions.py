@@ -42,7 +42,7 @@ def copy(original, name):
 
 
 def without_lease(root):
-    """A process that is killed as it takes or returns its turn leaves at most this hidden folder."""
+    """A process that is killed as it acquires or releases the lease leaves at most this hidden folder."""
     return {key: content for key, content in contents(root).items() if not key.startswith(".aios-lease")}
 
 

@@ -49,7 +49,7 @@ def test_a_known_file_is_not_read_again(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("damaged", ["sources", "sources/answers-1.sqlite"])
-def test_a_damaged_memory_changes_nothing(tmp_path, monkeypatch, damaged):
+def test_a_damaged_metadata_cache_changes_nothing(tmp_path, monkeypatch, damaged):
     first = identities(write(tmp_path / "a.txt", "a\n"))
     write(tmp_path / "scratch" / damaged, "damaged" * 100)
     monkeypatch.setenv("AIOS_SCRATCH", str(tmp_path / "scratch"))

@@ -11,7 +11,7 @@ from aios_ray.storage.lease import Lease
 
 @pytest.fixture
 def storage(location, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(lease, "_POLL_SECONDS", 0.02)
     return open_storage(location)
 

@@ -1,4 +1,4 @@
-"""From raw files to the lines of blocks, here or on a cluster."""
+"""From raw files to the lines of blocks, in this process or in tasks."""
 
 import tempfile
 import uuid
@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from aios_ray import console
 from aios_ray.sources import formats
 from aios_ray.sources.blocks.info import WORK
-from aios_ray.sources.files import Unseen
+from aios_ray.sources.files import NotOnThisNode
 from aios_ray.sources.formats import block_lines, lines
 from aios_ray.sources.pieces import Part, Piece
 from aios_ray.sources.samples import Bad
@@ -20,13 +20,13 @@ from aios_ray.storage import Changed, Directory, open_storage
 from aios_ray.tasks import TaskRunner
 
 SHOWN_BAD = 3
-_RUN_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _BULK_BYTES = 64 << 10
 
 
 @dataclass
-class Tally:
-    """What one part gave."""
+class PartCounts:
+    """The counts from converting one part. `units` are its lines, rows or records, blank ones too."""
 
     samples: int = 0
     units: int = 0
@@ -37,88 +37,89 @@ class Tally:
 
 def convert(
     pieces: Sequence[Piece], ascii_only: bool, location: str, runner: TaskRunner
-) -> Iterator[bytes | tuple[Part, Tally]]:
-    """The lines in order, in runs of bytes, and after each part's lines its tally.
+) -> Iterator[bytes | tuple[Part, PartCounts]]:
+    """Yield the blocks' lines in order, in chunks of bytes, and after each part's lines its counts.
 
     Tasks hand their lines over through files in the work folder of `location`.
     """
     done = 0
-    seconds = sum(_seconds(part) for piece in pieces for part in piece.parts)
+    seconds = sum(_estimate_seconds(part) for piece in pieces for part in piece.parts)
     if len(pieces) > 1 and not runner.runs_in_process(len(pieces), seconds, "blocks"):
-        finished: dict[int, tuple[str, list[Tally]]] = {}
+        finished: dict[int, tuple[str, list[PartCounts]]] = {}
         try:
             for position, result in runner.run(
                 partial(_spool, location, ascii_only), pieces, seconds, "blocks"
             ):
                 finished[position] = result
                 while done in finished:
-                    key, tallies = finished.pop(done)
+                    key, part_counts = finished.pop(done)
                     yield from _unspool(location, key)
-                    yield from zip(pieces[done].parts, tallies, strict=True)
+                    yield from zip(pieces[done].parts, part_counts, strict=True)
                     done += 1
-        except (Unseen, Changed):
+        except (NotOnThisNode, Changed):
             console.note("The cluster's nodes do not see the same files, so the blocks are made here.")
     for piece in pieces[done:]:
         for part in piece.parts:
-            tally = Tally()
-            yield from _runs(part, ascii_only, tally)
-            yield part, tally
+            counts = PartCounts()
+            yield from _chunks(part, ascii_only, counts)
+            yield part, counts
 
 
-def block_lines_of(part: Part, ascii_only: bool, tally: Tally) -> Iterator[tuple[int, str]]:
-    """Each line that the part gives, with its place in the part."""
+def block_lines_of(part: Part, ascii_only: bool, counts: PartCounts) -> Iterator[tuple[int, str]]:
+    """Yield each line of a block that the part gives, with its place in the part. Count into `counts`."""
     is_table = part.unit == "row"
-    for tally.units, item in formats.items(part):
+    for counts.units, item in formats.items(part):
         if item is None:
             continue
         line = block_lines.write(_without_bytes(item) if is_table else item)
         if isinstance(item, Bad):
-            tally.unreadable += 1
-            if len(tally.first_bad) < SHOWN_BAD:
-                tally.first_bad.append((tally.units, item))
+            counts.unreadable += 1
+            if len(counts.first_bad) < SHOWN_BAD:
+                counts.first_bad.append((counts.units, item))
         elif ascii_only and not line.isascii():
-            tally.dropped += 1
+            counts.dropped += 1
             continue
-        tally.samples += 1
-        yield tally.units, line
+        counts.samples += 1
+        yield counts.units, line
 
 
-def _seconds(part: Part) -> float:
+def _estimate_seconds(part: Part) -> float:
+    """Estimate the seconds that one core takes to convert the part."""
     return part.size / (150e6 if part.file.format == "text" else 25e6)
 
 
-def _runs(part: Part, ascii_only: bool, tally: Tally) -> Iterator[bytes]:
+def _chunks(part: Part, ascii_only: bool, counts: PartCounts) -> Iterator[bytes]:
     in_bulk = part.file.format == "text" and part.file.size >= _BULK_BYTES
-    with formats.explained(part):
-        yield from (_text_runs if in_bulk else _item_runs)(part, ascii_only, tally)
+    with formats.locating_errors(part):
+        yield from (_text_chunks if in_bulk else _item_chunks)(part, ascii_only, counts)
 
 
-def _item_runs(part: Part, ascii_only: bool, tally: Tally) -> Iterator[bytes]:
-    run = bytearray()
-    for _, line in block_lines_of(part, ascii_only, tally):
-        run += f"{line}\n".encode()
-        if len(run) > _RUN_BYTES:
-            yield bytes(run)
-            run.clear()
-    yield bytes(run)
+def _item_chunks(part: Part, ascii_only: bool, counts: PartCounts) -> Iterator[bytes]:
+    chunk = bytearray()
+    for _, line in block_lines_of(part, ascii_only, counts):
+        chunk += f"{line}\n".encode()
+        if len(chunk) > _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)
 
 
-def _text_runs(part: Part, ascii_only: bool, tally: Tally) -> Iterator[bytes]:
-    """The same as `_item_runs` gives, many times faster."""
+def _text_chunks(part: Part, ascii_only: bool, counts: PartCounts) -> Iterator[bytes]:
+    """Yield for a text file the same bytes as `_item_chunks`, many times faster."""
     from aios_ray.sources.blocks import texts
 
     before, data = 0, b""
     for before, data in lines.byte_batches(part, lines.chunks_of(part)):
         found = texts.stripped(data, before)
         kept = texts.only_ascii(found) if ascii_only else found
-        tally.samples += len(kept)
-        tally.dropped += len(found) - len(kept)
+        counts.samples += len(kept)
+        counts.dropped += len(found) - len(kept)
         yield texts.joined(kept)
-    tally.units = before + lines.count(data)
+    counts.units = before + lines.count(data)
 
 
 def _without_bytes(value: Any) -> Any:
-    """JSON would spell bytes in base64, which could then pass for a text."""
+    """Replace bytes by their length. JSON would spell them in base64, which could pass for a text."""
     if isinstance(value, dict):
         return {key: _without_bytes(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -126,13 +127,14 @@ def _without_bytes(value: Any) -> Any:
     return {"bytes": len(value)} if isinstance(value, bytes) else value
 
 
-def _spool(location: str, ascii_only: bool, piece: Piece) -> tuple[str, list[Tally]]:
+def _spool(location: str, ascii_only: bool, piece: Piece) -> tuple[str, list[PartCounts]]:
+    """Convert a piece into a file in the work folder, as a task. Return its key and each part's counts."""
     storage, key = open_storage(location), f"{WORK}/{uuid.uuid4().hex}"
-    tallies = [Tally() for _ in piece.parts]
+    part_counts = [PartCounts() for _ in piece.parts]
 
     def fill(file: BinaryIO) -> None:
-        for part, tally in zip(piece.parts, tallies, strict=True):
-            file.writelines(_runs(part, ascii_only, tally))
+        for part, counts in zip(piece.parts, part_counts, strict=True):
+            file.writelines(_chunks(part, ascii_only, counts))
 
     if isinstance(storage, Directory):
         # Not `put`, which would make the folder on a node that lacks it, and wait for the disk.
@@ -140,22 +142,23 @@ def _spool(location: str, ascii_only: bool, piece: Piece) -> tuple[str, list[Tal
             with (storage.root / key).open("wb") as file:
                 fill(file)
         except (FileNotFoundError, PermissionError) as error:
-            raise Unseen(f"This node cannot write in {location}.") from error
+            raise NotOnThisNode(f"This node cannot write in {location}.") from error
     else:
         with tempfile.TemporaryDirectory() as folder:
             with Path(folder, "lines").open("wb") as file:
                 fill(file)
             storage.put(key, Path(folder, "lines"))
-    return key, tallies
+    return key, part_counts
 
 
 def _unspool(location: str, key: str) -> Iterator[bytes]:
+    """Yield the content of a task's file, then delete the file."""
     storage = open_storage(location)
     entry = storage.head(key)
     if entry is None:
-        raise Unseen(f"A node wrote to another {location} than this one.")
-    for start in range(0, entry.size, 8 * _RUN_BYTES):
-        yield storage.get_range(key, start, min(start + 8 * _RUN_BYTES, entry.size))
+        raise NotOnThisNode(f"A node wrote to another {location} than this one.")
+    for start in range(0, entry.size, 8 * _CHUNK_BYTES):
+        yield storage.get_range(key, start, min(start + 8 * _CHUNK_BYTES, entry.size))
     if isinstance(storage, Directory):
         with suppress(OSError):
             (storage.root / key).unlink()

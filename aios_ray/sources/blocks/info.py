@@ -11,15 +11,15 @@ from aios_ray.sources.trees.base import Tree
 INFO = "dataset_info.json"
 WORK = ".aios-work"
 JOURNAL = f"{WORK}/journal.json"
-"""While it exists, the blocks around it are incomplete."""
+"""While the journal exists, the blocks around it are incomplete."""
 FORMAT = 1
 SAMPLES_PER_BLOCK = 100_000
 
-_MAKER = "AI-OS dataset preprocessor"
+_PREPROCESSED_BY = "AI-OS dataset preprocessor"
 
 
-class Range(msgspec.Struct, array_like=True):
-    """A part of a raw file, and how much it gave."""
+class RawPart(msgspec.Struct, array_like=True):
+    """A part of a raw file, with the samples that it gave and the lines, rows or records that it has."""
 
     start: int
     end: int
@@ -30,16 +30,18 @@ class Range(msgspec.Struct, array_like=True):
 class RawFile(msgspec.Struct):
     path: str
     identity: str
-    ranges: list[Range]
+    ranges: list[RawPart]
 
 
-class Info(msgspec.Struct, kw_only=True):
+class BlocksInfo(msgspec.Struct, kw_only=True):
+    """The content of `dataset_info.json`."""
+
     dataset_name: str = ""
     total_samples: int
     samples_per_block: int
     total_blocks: int
     ascii_only: bool = False
-    preprocessed_by: str = _MAKER
+    preprocessed_by: str = _PREPROCESSED_BY
     structure: str = "block_N/samples.txt format"
     # AI-OS itself writes none of the rest.
     format_version: int = 0
@@ -53,24 +55,33 @@ class Info(msgspec.Struct, kw_only=True):
         return msgspec.json.format(msgspec.json.encode(self), indent=2) + b"\n"
 
 
-def read_info(tree: Tree) -> Info | None:
-    """None if there is none, or if it is damaged or somebody else's."""
+def read_info(tree: Tree) -> BlocksInfo | None:
+    """Read the tree's `dataset_info.json`. Return None if it is missing, damaged or another program's."""
     fields: dict[str, Any] = tree.json(INFO) or {}
-    if fields.get("preprocessed_by", _MAKER if block_key(0) in tree.keys else None) != _MAKER:
+    if (
+        fields.get("preprocessed_by", _PREPROCESSED_BY if block_key(0) in tree.keys else None)
+        != _PREPROCESSED_BY
+    ):
         return None
     version = fields.get("format_version")
     if "preprocessed_by" in fields and isinstance(version, int):
         refuse_newer(tree.url(INFO), version, FORMAT)
     try:
-        info = msgspec.convert(fields, Info)
+        info = msgspec.convert(fields, BlocksInfo)
     except msgspec.ValidationError:
         return None
     return info if info.samples_per_block > 0 and info.total_blocks > 0 else None
 
 
 def is_foreign(tree: Tree) -> bool:
-    """Hugging Face and LLaMA-Factory use the same name. Beside blocks, one that is not JSON is ours, cut."""
+    """Tell whether the tree's `dataset_info.json` belongs to another program.
+
+    Hugging Face and LLaMA-Factory use the same name. One that lies beside blocks and is not JSON is taken for
+    ours, cut short.
+    """
     if INFO not in tree.keys or read_info(tree):
         return False
     fields = tree.json(INFO)
-    return block_key(0) not in tree.keys or (fields is not None and fields.get("preprocessed_by") != _MAKER)
+    return block_key(0) not in tree.keys or (
+        fields is not None and fields.get("preprocessed_by") != _PREPROCESSED_BY
+    )

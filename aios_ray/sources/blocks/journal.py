@@ -1,8 +1,8 @@
-"""Changing a directory all at once, whenever the process is killed.
+"""Changing a directory atomically, even if the process is killed.
 
-New files are first written in the work folder. The change is then a list of renames, recorded in the
-journal before the first is made. No rename replaces anything, so making them again is harmless, and the
-next process finishes the list.
+New files are first written in the work folder. The change is then a list of renames, recorded in the journal
+before the first is made. No rename replaces anything, so making them again is harmless, and the next process
+finishes the list.
 """
 
 import errno
@@ -20,7 +20,7 @@ from aios_ray.errors import AiosError, refuse_newer
 from aios_ray.sources.blocks.info import FORMAT, INFO, JOURNAL, WORK
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import Directory, Entry, Storage
-from aios_ray.storage.base import checked
+from aios_ray.storage.base import checked_key
 
 LEASE = ".aios-lease"
 
@@ -28,18 +28,18 @@ T = TypeVar("T")
 Rename = tuple[str, str]
 
 
-def if_undisturbed(root: Path, look: Callable[[], T]) -> T | None:
-    """What `look` finds without taking a turn, or None if another process was at work meanwhile."""
+def read_without_lease(root: Path, read: Callable[[], T]) -> T | None:
+    """Call `read` without taking the lease. Return None if another process was changing `root` meanwhile."""
 
     def state() -> tuple[bool, Entry | None]:
-        """Every change ends with a new dataset_info.json."""
+        """Return whether a change is under way, and the dataset_info.json that every change replaces."""
         return (root / WORK).exists() or any((root / LEASE).glob("*.json")), Directory(root).head(INFO)
 
-    is_unsettled, _ = before = state()
-    if is_unsettled:
+    is_changing, _ = before = state()
+    if is_changing:
         return None
     try:
-        found = look()
+        found = read()
     except AiosError:
         if state() == before:
             raise
@@ -48,8 +48,8 @@ def if_undisturbed(root: Path, look: Callable[[], T]) -> T | None:
 
 
 @contextmanager
-def turn(storage: Storage) -> Iterator[Callable[[], None]]:
-    """Be the only one to change the blocks in `storage`. Yields a check that this still holds."""
+def holding_lease(storage: Storage) -> Iterator[Callable[[], None]]:
+    """Hold the lease on the blocks in `storage`. Yield a function that raises if the lease was lost."""
     from aios_ray.storage.lease import Holder, Lease
 
     told: list[Holder] = []
@@ -63,7 +63,7 @@ def turn(storage: Storage) -> Iterator[Callable[[], None]]:
     def check() -> None:
         if not lease.ticket.holds(storage):
             raise AiosError(
-                f"Another process took over {storage.uri} while this one stood still. Run it again."
+                f"Another process took over {storage.uri} while this one was stalled. Run it again."
             )
 
     with Lease(storage, LEASE) as lease:
@@ -71,13 +71,13 @@ def turn(storage: Storage) -> Iterator[Callable[[], None]]:
         yield check
 
 
-class Change:
-    """The renames that will make a directory what it should be."""
+class Transaction:
+    """A list of renames in a directory, which `commit` makes all or none of."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.folder = root / WORK / uuid.uuid4().hex
-        """For new files. It is this process's own, even if another takes over its turn."""
+        """Where new files are staged. It is this process's own, even if another takes over the lease."""
         self._renames: list[Rename] = []
         self._kept_folders: list[str] = []
 
@@ -117,7 +117,8 @@ class Change:
         (self.root / JOURNAL).unlink()
 
     def _relink(self, tree: LocalTree, key: str, moves: Mapping[str, str]) -> bool:
-        link, home = self.root / key, moves.get(key, key)
+        """Replace the link `key` if `moves` would break it, and tell whether it was replaced."""
+        link, raw_key = self.root / key, moves.get(key, key)
         written = link.readlink()
         pointed = link.parent / written
         # Only the folder is resolved, so that a link to a link stays one.
@@ -128,32 +129,32 @@ class Change:
             self._kept_folders.append(kept)
         if inside and inside in moves:
             target = self.root.resolve() / moves[inside]
-        elif home == key or written.is_absolute():
+        elif raw_key == key or written.is_absolute():
             return False
-        new_folder = os.path.realpath((self.root / home).parent)
+        new_folder = os.path.realpath((self.root / raw_key).parent)
         staged = self.folder / f"link-{len(self._renames)}"
         staged.symlink_to(
             target if written.is_absolute() else os.path.relpath(target, new_folder), link.is_dir()
         )
         self.remove(key)
-        self.add(staged, home)
+        self.add(staged, raw_key)
         return True
 
 
 @contextmanager
-def changing(root: Path) -> Iterator[Change]:
-    """Only within a turn."""
-    change = Change(root)
+def begin_transaction(root: Path) -> Iterator[Transaction]:
+    """Begin a transaction on `root`, and clear the work folder afterwards. The caller holds the lease."""
+    transaction = Transaction(root)
     try:
-        change.folder.mkdir(parents=True)
-        yield change
+        transaction.folder.mkdir(parents=True)
+        yield transaction
     finally:
         if not (root / JOURNAL).exists():
             shutil.rmtree(root / WORK, ignore_errors=True)
 
 
-def settle(root: Path) -> None:
-    """Finish the change that a killed process had begun, and clear away what it left. Only within a turn."""
+def recover(root: Path) -> None:
+    """Finish a killed process's transaction, and clear away what it left. The caller holds the lease."""
     if (root / JOURNAL).exists():
         console.note(f"Finishing the interrupted preprocessing of {root}.")
         renames, kept_folders = _read_journal(root)
@@ -168,7 +169,7 @@ def _read_journal(root: Path) -> tuple[list[Rename], list[str]]:
     try:
         journal = json.loads((root / JOURNAL).read_bytes())
         refuse_newer(str(root / JOURNAL), journal["format"], FORMAT)
-        return [(checked(old), checked(new)) for old, new in journal["renames"]], list(
+        return [(checked_key(old), checked_key(new)) for old, new in journal["renames"]], list(
             journal["kept_folders"]
         )
     except (ValueError, TypeError, KeyError, AttributeError):

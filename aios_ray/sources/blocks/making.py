@@ -10,9 +10,9 @@ from aios_ray import console
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.sources import names
 from aios_ray.sources.blocks import journal
-from aios_ray.sources.blocks.info import FORMAT, INFO, JOURNAL, WORK, Info
+from aios_ray.sources.blocks.info import FORMAT, INFO, JOURNAL, WORK, BlocksInfo
 from aios_ray.sources.blocks.scan import DirectoryScan
-from aios_ray.sources.blocks.writer import BlockOptions, Input, write_blocks
+from aios_ray.sources.blocks.writer import BlockOptions, RawInput, write_blocks
 from aios_ray.sources.trees.base import Tree
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import open_storage
@@ -20,8 +20,8 @@ from aios_ray.tasks import TaskRunner
 
 
 @contextmanager
-def failing_clearly() -> Iterator[None]:
-    """In AI-OS's words, which its users' scripts look for."""
+def prefixing_errors() -> Iterator[None]:
+    """Start every failure's message with AI-OS's words, which its users' scripts look for."""
     start = "Dataset validation failed: Failed to preprocess dataset:"
     try:
         yield
@@ -38,25 +38,27 @@ def failing_clearly() -> Iterator[None]:
 
 
 def make_in_place(
-    survey: DirectoryScan, layout: BlockOptions, runner: TaskRunner, check_turn: Callable[[], None]
-) -> Info:
-    raw = Input(survey.tree.uri, list(survey.homes.values()), survey.files)
-    info = make_in_directory(raw, survey.tree, layout, runner, check_turn, survey.moves)
-    if moved := sum(key != home for key, home in survey.homes.items()):
-        console.note(f"Moved {console.count(moved, 'file')} to {survey.tree.url('raw')}.")
+    scan: DirectoryScan, options: BlockOptions, runner: TaskRunner, check_lease: Callable[[], None]
+) -> BlocksInfo:
+    """Make a directory's blocks from its own data files, and move those to raw/."""
+    raw = RawInput(scan.tree.uri, list(scan.raw_keys.values()), scan.files)
+    info = make_in_directory(raw, scan.tree, options, runner, check_lease, scan.moves)
+    if moved := sum(key != raw_key for key, raw_key in scan.raw_keys.items()):
+        console.note(f"Moved {console.count(moved, 'file')} to {scan.tree.url('raw')}.")
     return info
 
 
 def make_in_directory(
-    raw: Input,
+    raw: RawInput,
     target: LocalTree,
-    layout: BlockOptions,
+    options: BlockOptions,
     runner: TaskRunner,
-    check_turn: Callable[[], None],
+    check_lease: Callable[[], None],
     moves: dict[str, str],
-) -> Info:
-    with journal.changing(target.root) as change:
-        info = write_blocks(raw, layout, change.folder, target.uri, runner)
+) -> BlocksInfo:
+    """Write the blocks of `raw` into `target`, and make the `moves`, in one transaction."""
+    with journal.begin_transaction(target.root) as transaction:
+        info = write_blocks(raw, options, transaction.folder, target.uri, runner)
         new = {names.block_key(number): identity for number, identity in enumerate(info.block_identities)}
         old = [key for key in _own_blocks(target) if key not in moves]
         # Blocks that stay the same are left alone, so that a job which is reading them goes on.
@@ -64,29 +66,32 @@ def make_in_directory(
             key for key, file in zip(old, target.files(old), strict=True) if new.get(key) == file.identity
         }
         if INFO in target.keys:
-            change.remove(INFO)
-        change.move(target, moves)
+            transaction.remove(INFO)
+        transaction.move(target, moves)
         for key in old:
             if key not in same:
-                change.remove(key)
+                transaction.remove(key)
         for number, key in enumerate(new):
             if key not in same:
-                change.add(change.folder / str(number), key)
-        open_storage(change.folder).put(INFO, info.encode())
-        change.add(change.folder / INFO, INFO)
-        check_turn()
-        change.commit()
+                transaction.add(transaction.folder / str(number), key)
+        open_storage(transaction.folder).put(INFO, info.encode())
+        transaction.add(transaction.folder / INFO, INFO)
+        check_lease()
+        transaction.commit()
     return info
 
 
 def make_in_bucket(
-    raw: Input, target: Tree, layout: BlockOptions, runner: TaskRunner, check_turn: Callable[[], None]
-) -> Info:
-    """An object store cannot rename, so blocks go up as they are made, while the journal marks them."""
+    raw: RawInput, target: Tree, options: BlockOptions, runner: TaskRunner, check_lease: Callable[[], None]
+) -> BlocksInfo:
+    """Upload the blocks of `raw` as they are made.
+
+    An object store cannot rename, so the journal marks the blocks as incomplete until all are there.
+    """
     storage = open_storage(target.uri)
 
     def upload(number: int, path: Path) -> None:
-        check_turn()
+        check_lease()
         if number == 0:
             storage.put(JOURNAL, json.dumps({"format": FORMAT}).encode())
             storage.delete([INFO])
@@ -94,14 +99,14 @@ def make_in_bucket(
         path.unlink()
 
     with tempfile.TemporaryDirectory(prefix="aios-blocks-") as folder:
-        info = write_blocks(raw, layout, Path(folder), target.uri, runner, upload)
+        info = write_blocks(raw, options, Path(folder), target.uri, runner, upload)
     storage.delete(key for key in _own_blocks(target) if (names.block_number(key) or 0) >= info.total_blocks)
     storage.put(INFO, info.encode())
     storage.delete_folder(WORK)
     return info
 
 
-def summary(info: Info, location: str) -> str:
+def summary(info: BlocksInfo, location: str) -> str:
     last = info.total_samples - (info.total_blocks - 1) * info.samples_per_block
     uneven = f", the last of {last:,}" if info.total_blocks > 1 and last < info.samples_per_block else ""
     samples, blocks = console.count(info.total_samples, "sample"), console.count(info.total_blocks, "block")

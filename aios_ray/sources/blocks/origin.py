@@ -9,7 +9,7 @@ from pathlib import Path
 
 from aios_ray.errors import AiosError
 from aios_ray.sources import formats, names
-from aios_ray.sources.blocks.convert import Tally, block_lines_of
+from aios_ray.sources.blocks.convert import PartCounts, block_lines_of
 from aios_ray.sources.blocks.info import INFO, read_info
 from aios_ray.sources.pieces import Part
 from aios_ray.sources.trees.local import LocalTree
@@ -17,15 +17,15 @@ from aios_ray.storage import is_uri
 
 
 def locate(part: Part, place: int) -> str:
-    """Such as `chat.jsonl, line 7`, for a place counted from the start of the part's file."""
+    """Describe a place, counted from the start of the part's file, as in `chat.jsonl, line 7`."""
     origin = trace(part.name, part.identity, place)
     return origin or f"{part.name}, {part.unit} {place}"
 
 
 def trace(name: str, identity: str, line: int) -> str | None:
-    """The raw file and place of a line of the block `name`. It may read one piece of that file again.
+    """Describe the raw file and place behind a line of the block `name`. This may read a part of that file.
 
-    None for a file that is not one of our blocks, and once the block or the raw file has changed.
+    Return None for a file that is not one of our blocks, and once the block or the raw file has changed.
     """
     number = names.block_number(name)
     if number is None or is_uri(name):
@@ -52,13 +52,16 @@ def trace(name: str, identity: str, line: int) -> str | None:
 
 
 def _place(part: Part, ascii_only: bool, sample: int) -> int | None:
-    known, further = _reading(part, ascii_only)
-    with formats.explained(part):
+    known, further = _sample_places(part, ascii_only)
+    with formats.locating_errors(part):
         known.extend(islice(further, max(sample + 1 - len(known), 0)))
     return known[sample] if sample < len(known) else None
 
 
 @lru_cache(maxsize=4)
-def _reading(part: Part, ascii_only: bool) -> "tuple[array[int], Iterator[int]]":
-    """The places found so far, and the rest. It is kept, so that showing many rows reads a part once."""
-    return array("Q"), (place for place, _ in block_lines_of(part, ascii_only, Tally()))
+def _sample_places(part: Part, ascii_only: bool) -> "tuple[array[int], Iterator[int]]":
+    """Return the places of the part's samples found so far, and an iterator over the rest.
+
+    The result is cached, so that tracing many rows reads a part once.
+    """
+    return array("Q"), (place for place, _ in block_lines_of(part, ascii_only, PartCounts()))

@@ -9,7 +9,7 @@ from pathlib import Path
 from aios_ray.errors import AiosError
 from aios_ray.folders import expanded
 from aios_ray.sources import names, selection
-from aios_ray.sources.blocks.info import INFO, Info, is_foreign, read_info
+from aios_ray.sources.blocks.info import INFO, BlocksInfo, is_foreign, read_info
 from aios_ray.sources.files import File
 from aios_ray.sources.names import storable
 from aios_ray.sources.reader import READER
@@ -23,6 +23,8 @@ _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
 
 
 class DirectoryScan:
+    """A local directory's data files and blocks, as they are now."""
+
     def __init__(self, tree: LocalTree) -> None:
         self.tree = tree
         self.info = read_info(tree)
@@ -33,21 +35,21 @@ class DirectoryScan:
         """Where in raw/ each file outside of it belongs. A linked folder moves as one, as the link."""
         self._taken: set[str] = set()
         self._links = set(tree.links)
-        self.homes = dict(
-            sorted(((key, self._home(key)) for key in keys), key=lambda pair: names.order(pair[1]))
+        self.raw_keys = dict(
+            sorted(((key, self._raw_key(key)) for key in keys), key=lambda pair: names.order(pair[1]))
         )
-        """Each data file with the key that it has in raw/. That is the order, so moving changes no row."""
+        """The key in raw/ of each data file. Files are ordered by it, so moving them changes no row."""
 
     @cached_property
     def files(self) -> list[File]:
-        return self.tree.files(list(self.homes))
+        return self.tree.files(list(self.raw_keys))
 
     @property
     def has_raw(self) -> bool:
         return (self.tree.root / RAW).is_dir()
 
-    def outdated(self) -> str | None:
-        """Why the blocks must be made; None if they can be read as they are."""
+    def reason_to_rebuild(self) -> str | None:
+        """Return why the blocks must be made, or None if they can be read as they are."""
         if not self.info:
             return "it has no blocks yet"
         damage = damaged_block(self.tree, self.info)
@@ -55,15 +57,15 @@ class DirectoryScan:
             raise AiosError(f"{self.tree.uri} is incomplete: {damage}, and it has no {RAW}/. Copy it again.")
         if damage or not self.info.format_version or not self.has_raw:
             return damage
-        changed = changes(self.info, list(self.homes.values()), self.files)
+        changed = changes(self.info, list(self.raw_keys.values()), self.files)
         return changed or (f"some of its files belong in {RAW}/" if self.moves else None)
 
-    def must_stay(self) -> str | None:
-        """Why nothing in the directory may be changed."""
+    def reason_not_to_change(self) -> str | None:
+        """Return why nothing in the directory may be changed, or None if it may get blocks."""
         root, keys = self.tree.root, self.tree.keys
         if is_hub_cache(root) or any(_HUB_CACHE.search(key) for key in keys):
             return "it is a Hugging Face cache folder"
-        if selection.is_described(self.tree):
+        if selection.has_split_metadata(self.tree):
             return "it is a Hugging Face dataset folder, whose files must keep their places"
         if is_foreign(self.tree):
             return f"its {INFO} belongs to another program"
@@ -78,7 +80,8 @@ class DirectoryScan:
             return "it is read-only"
         return None
 
-    def _home(self, key: str) -> str:
+    def _raw_key(self, key: str) -> str:
+        """Return the key that a data file has or will have in raw/, and record the move."""
         if key.startswith(f"{RAW}/"):
             return key
         steps = key.split("/")
@@ -99,11 +102,12 @@ class DirectoryScan:
         return wanted
 
 
-def block_keys(info: Info) -> list[str]:
+def block_keys(info: BlocksInfo) -> list[str]:
     return [names.block_key(number) for number in range(info.total_blocks)]
 
 
-def damaged_block(tree: Tree, info: Info) -> str | None:
+def damaged_block(tree: Tree, info: BlocksInfo) -> str | None:
+    """Describe the first block that is missing or altered, or return None if there is none."""
     present = set(tree.keys)
     for number in range(info.total_blocks):
         if names.block_key(number) not in present:
@@ -116,8 +120,8 @@ def damaged_block(tree: Tree, info: Info) -> str | None:
     return None
 
 
-def changes(info: Info, keys: list[str], files: list[File]) -> str | None:
-    """How the files differ from those that the blocks were made of."""
+def changes(info: BlocksInfo, keys: list[str], files: list[File]) -> str | None:
+    """Describe how `files` differ from those that the blocks were made of, or return None."""
     then = {raw.path: raw.identity for raw in info.raw_files}
     now = {storable(key): file.identity for key, file in zip(keys, files, strict=True)}
     counts = {
@@ -137,5 +141,5 @@ def is_hub_cache(folder: Path) -> bool:
 
 
 def is_writable(folder: Path) -> bool:
-    """root may write anywhere, but a folder without any write permission was meant to stay as it is."""
+    """Tell whether `folder` may be changed. One with no write permission at all is spared even by root."""
     return os.access(folder, os.W_OK) and bool(folder.stat().st_mode & 0o222)

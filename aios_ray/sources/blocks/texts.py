@@ -11,7 +11,7 @@ _WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 
 def stripped(data: bytes, lines_above: int) -> pa.StringArray:
-    """The lines that are not blank, as `lines.texts` gives them."""
+    """Return the lines of `data` that are not blank, as `lines.texts` gives them."""
     texts = _split(data)
     try:
         texts.validate(full=True)
@@ -29,6 +29,7 @@ def only_ascii(texts: pa.StringArray) -> pa.StringArray:
 
 
 def joined(texts: pa.StringArray) -> bytes:
+    """Return `texts` as the lines of a block."""
     if not len(texts):
         return b""
     if any(pc.starts_with(texts, sign).true_count for sign in block_lines.NOT_PLAIN):
@@ -39,7 +40,7 @@ def joined(texts: pa.StringArray) -> bytes:
 
 
 def _split(data: bytes) -> pa.StringArray:
-    """Each line with its end, sharing the memory of `data`."""
+    """Split `data` into lines, with their ends, without copying it."""
     ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
     offsets = np.concatenate([[0], ends]).astype(np.int32)
     return pa.StringArray.from_buffers(len(ends), pa.py_buffer(offsets), pa.py_buffer(data))

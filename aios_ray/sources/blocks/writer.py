@@ -9,7 +9,7 @@ from aios_ray import console
 from aios_ray.errors import AiosError
 from aios_ray.sources import selection
 from aios_ray.sources.blocks.convert import SHOWN_BAD, convert
-from aios_ray.sources.blocks.info import FORMAT, SAMPLES_PER_BLOCK, Info, Range, RawFile
+from aios_ray.sources.blocks.info import FORMAT, SAMPLES_PER_BLOCK, BlocksInfo, RawFile, RawPart
 from aios_ray.sources.files import File, new_digest
 from aios_ray.sources.names import storable
 from aios_ray.sources.pieces import cut
@@ -22,7 +22,9 @@ class BlockOptions(NamedTuple):
     ascii_only: bool = False
 
 
-class Input(NamedTuple):
+class RawInput(NamedTuple):
+    """The files that blocks are made of, and the location that they come from."""
+
     uri: str
     keys: Sequence[str]
     """The name under which each file is recorded."""
@@ -33,8 +35,8 @@ class Input(NamedTuple):
         return storable(self.uri.replace("\\", "/").rstrip("/").rpartition("/")[2])
 
 
-class _Blocks:
-    """Writes the files `0`, `1` and so on in a folder."""
+class _BlockWriter:
+    """Writes lines to the files `0`, `1` and so on in a folder, `size` lines to each."""
 
     def __init__(self, folder: Path, size: int, on_block: Callable[[int, Path], None]) -> None:
         self.identities: list[str] = []
@@ -44,7 +46,7 @@ class _Blocks:
         self._digest = new_digest()
 
     def write(self, data: bytes) -> None:
-        """`data` may begin and end inside a line."""
+        """Append `data`, which may begin and end inside a line."""
         ends, start = data.count(b"\n"), 0
         while ends >= self._room:
             end = start
@@ -79,40 +81,40 @@ class _Blocks:
 
 
 def write_blocks(
-    raw: Input,
-    layout: BlockOptions,
+    raw: RawInput,
+    options: BlockOptions,
     folder: Path,
     location: str,
     runner: TaskRunner,
     on_block: Callable[[int, Path], None] = lambda number, path: None,
-) -> Info:
+) -> BlocksInfo:
     """Write block N as the file `N` in `folder`. `location` is where the blocks will end up."""
     console.note(
-        f"Preprocessing {raw.uri} into blocks of {console.count(layout.samples_per_block, 'sample')}."
+        f"Preprocessing {raw.uri} into blocks of {console.count(options.samples_per_block, 'sample')}."
     )
     pieces = cut(raw.files)
-    ranges: dict[str, list[Range]] = {file.name: [] for file in raw.files}
+    ranges: dict[str, list[RawPart]] = {file.name: [] for file in raw.files}
     samples = dropped = unreadable = 0
     shown: list[str] = []
-    blocks = _Blocks(folder, layout.samples_per_block, on_block)
+    blocks = _BlockWriter(folder, options.samples_per_block, on_block)
     try:
         with console.progress("Writing blocks", sum(piece.size for piece in pieces), "byte") as progress:
-            for item in convert(pieces, layout.ascii_only, location, runner):
+            for item in convert(pieces, options.ascii_only, location, runner):
                 if isinstance(item, bytes):
                     blocks.write(item)
                     continue
-                part, tally = item
-                if tally.first_bad and len(shown) < SHOWN_BAD:
+                part, counts = item
+                if counts.first_bad and len(shown) < SHOWN_BAD:
                     before = sum(earlier.units for earlier in ranges[part.name])
                     shown += (
                         f"{part.name}, {part.unit} {before + n}: {': '.join(bad)}"
-                        for n, bad in tally.first_bad
+                        for n, bad in counts.first_bad
                     )
-                ranges[part.name].append(Range(part.start, part.end, tally.samples, tally.units))
-                samples += tally.samples
-                dropped += tally.dropped
-                unreadable += tally.unreadable
-                last = max(samples - 1, 0) // layout.samples_per_block
+                ranges[part.name].append(RawPart(part.start, part.end, counts.samples, counts.units))
+                samples += counts.samples
+                dropped += counts.dropped
+                unreadable += counts.unreadable
+                last = max(samples - 1, 0) // options.samples_per_block
                 progress.advance(part.size, f"block_{last}, {console.count(samples, 'sample')}")
         if samples == unreadable:
             raise AiosError(f"No samples found in {raw.uri}{_why_none(raw, dropped, shown)}")
@@ -126,12 +128,12 @@ def write_blocks(
         console.warn(
             "\n  ".join([f"{unreadable:,} of them cannot be read, and count as bad:", *shown[:SHOWN_BAD]])
         )
-    return Info(
+    return BlocksInfo(
         dataset_name=raw.name,
         total_samples=samples,
-        samples_per_block=layout.samples_per_block,
+        samples_per_block=options.samples_per_block,
         total_blocks=len(blocks.identities),
-        ascii_only=layout.ascii_only,
+        ascii_only=options.ascii_only,
         format_version=FORMAT,
         reader_version=READER,
         unreadable_samples=unreadable,
@@ -144,7 +146,7 @@ def write_blocks(
     )
 
 
-def _why_none(raw: Input, dropped: int, shown: list[str]) -> str:
+def _why_none(raw: RawInput, dropped: int, shown: list[str]) -> str:
     if dropped:
         return f"\n--ascii-only dropped all {dropped:,}. Run it without."
     if shown:

@@ -1,17 +1,20 @@
-"""From the bytes of a part to its records and texts."""
+"""The readers of the file formats: from the bytes of a part to its records and texts."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from aios_ray.errors import AiosError
-from aios_ray.sources.faults import Fault
 from aios_ray.sources.formats import delimited, json_files, lines
-from aios_ray.sources.formats.records import Items, Written
+from aios_ray.sources.formats.records import Items, VerbatimFloat
 from aios_ray.sources.pieces import Part
+from aios_ray.sources.read_errors import ReadError
 
 
-def items(part: Part, number: type = Written) -> Items:
-    """`number` is the type for JSON numbers with a fraction. Raises `Fault`; see `explained`."""
+def items(part: Part, number: type = VerbatimFloat) -> Items:
+    """Read a part with its format's reader. `number` is the type for JSON numbers with a fraction.
+
+    Iterate within `locating_errors`, because readers raise `ReadError`.
+    """
     match part.file.format:
         case "text":
             return lines.texts(part)
@@ -27,20 +30,20 @@ def items(part: Part, number: type = Written) -> Items:
 
 
 @contextmanager
-def explained(part: Part, trace: Callable[[str, str, int], str | None] | None = None) -> Iterator[None]:
-    """Turn a `Fault` into a message that names the file and the place in the whole file.
+def locating_errors(part: Part, trace: Callable[[str, str, int], str | None] | None = None) -> Iterator[None]:
+    """Turn a `ReadError` into an `AiosError` that names the file and the place in the whole file.
 
-    `trace` may know a better place, given the file's name, its identity and that place.
+    For a block, `trace` finds the place in the raw file, given the block's name, its identity and the line.
     """
     try:
         yield
-    except Fault as fault:
+    except ReadError as error:
         where = part.name
-        if fault.place:
-            place = _units_before(part) + fault.place
+        if error.place:
+            place = _units_before(part) + error.place
             origin = trace(part.name, part.identity, place) if trace else None
-            where = origin or f"{part.name}, {fault.unit or part.unit} {place}"
-        raise AiosError(f"{where}: {fault.problem}") from fault
+            where = origin or f"{part.name}, {error.unit or part.unit} {place}"
+        raise AiosError(f"{where}: {error.problem}") from error
 
 
 def _units_before(part: Part) -> int:

@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from aios_ray.sources.faults import too_deep
 from aios_ray.sources.formats import records
 from aios_ray.sources.formats.records import Record
+from aios_ray.sources.read_errors import too_deep
 from aios_ray.sources.samples import Bad
 
 NOT_PLAIN = ("{", "\ufeff")
@@ -17,6 +17,7 @@ UNREADABLE = "aios:unreadable"
 
 
 def read(line: str, number: type) -> Record | str | Bad:
+    """Return the item that a line of a block holds."""
     if not line.startswith("{"):
         return line
     record = records.parse(line, number)
@@ -29,6 +30,7 @@ def read(line: str, number: type) -> Record | str | Bad:
 
 
 def write(item: Record | str | Bad) -> str:
+    """Return the line, without its end, from which `read` gives `item` back."""
     if isinstance(item, Bad):
         item = {UNREADABLE: list(item)}
     elif isinstance(item, str):
@@ -41,8 +43,8 @@ def write(item: Record | str | Bad) -> str:
         raise too_deep() from None
 
 
-def _unusual(value: Any) -> Any:
-    return msgspec.Raw(str(value)) if isinstance(value, records.Written) else str(value)
+def _encode_other(value: Any) -> Any:
+    return msgspec.Raw(str(value)) if isinstance(value, records.VerbatimFloat) else str(value)
 
 
-_encode = msgspec.json.Encoder(enc_hook=_unusual).encode
+_encode = msgspec.json.Encoder(enc_hook=_encode_other).encode

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from aios_ray.sources.faults import MAX_RECORD_BYTES, Fault, too_large
 from aios_ray.sources.formats import lines
 from aios_ray.sources.formats.records import Record
 from aios_ray.sources.pieces import Part
+from aios_ray.sources.read_errors import MAX_RECORD_BYTES, ReadError, too_large
 from aios_ray.sources.samples import Bad
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;"}
@@ -19,7 +19,7 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 
 
 def rows(part: Part) -> Iterator[tuple[int, Record | Bad | None]]:
-    """Each row that is not empty, by the line on which it starts; at last the number of lines."""
+    """Yield each row that is not empty, with the line on which it starts; at last the number of lines."""
     header: list[str] = []
     place = 0
     for place, cells in _cells(part):
@@ -41,7 +41,7 @@ def _header(cells: list[str], place: int) -> list[str]:
     seen = set()
     for name in filter(None, names):
         if name in seen:
-            raise Fault(f"the header has two columns named {name[:40]!r}. Rename one.", place)
+            raise ReadError(f"the header has two columns named {name[:40]!r}. Rename one.", place)
         seen.add(name)
     return names
 
@@ -62,13 +62,13 @@ def _sniff(header: str, delimiters: str, place: int) -> tuple[str, bool]:
     delimiter = dialect.delimiter
     for other in delimiters.replace(delimiter, ""):
         if unquoted.count(other) >= unquoted.count(delimiter):
-            raise Fault(
+            raise ReadError(
                 f"the header could be separated by {other!r} or by {delimiter!r}. Put the name of the "
                 'column that holds one of them in quotes, as in "price, net".',
                 place,
             )
     if dialect.skipinitialspace and header.count(delimiter) != header.count(f"{delimiter} "):
-        raise Fault(
+        raise ReadError(
             f"the header has a space after only some of its {delimiter!r}, so spaces that start a cell "
             "could be padding or data. Write the file without padding.",
             place,
@@ -109,7 +109,7 @@ def _cells(part: Part) -> Iterator[tuple[int, list[str] | Bad]]:
             return
         except csv.Error:
             if len(taken) > 1 or is_at_end:
-                raise Fault(
+                raise ReadError(
                     "a quote opens a cell and is not closed properly, so the rows after it cannot be told "
                     'apart. Close it, and write a quote inside a cell as "".',
                     place,

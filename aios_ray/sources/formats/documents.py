@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from aios_ray.sources.faults import MAX_RECORD_BYTES, Fault, too_deep, too_large
 from aios_ray.sources.formats import lines
+from aios_ray.sources.read_errors import MAX_RECORD_BYTES, ReadError, too_deep, too_large
 
 HEAD_BYTES = 64 << 10
 
@@ -23,7 +23,7 @@ _LONGEST_TOKEN = 16
 
 
 def is_document(head: bytes) -> bool:
-    """Whether JSON that starts like this is something other than JSON Lines."""
+    """Tell whether JSON that starts with `head` is something other than JSON Lines."""
     head = head[:HEAD_BYTES].removeprefix(b"\xef\xbb\xbf").lstrip()
     if _OPENS_ARRAY.match(head):
         return not _ARRAY_A_LINE.match(head)
@@ -31,8 +31,8 @@ def is_document(head: bytes) -> bool:
 
 
 def elements(chunks: Iterator[bytes]) -> Iterator[str]:
-    """The JSON text of each element of the top-level arrays, and of each other top-level value."""
-    text = _Text(lines.decode_stream(chunks))
+    """Yield the JSON text of each element of the top-level arrays, and of each other top-level value."""
+    text = _JsonWindow(lines.decode_stream(chunks))
     while text.peek():
         if not text.take("["):
             yield text.value()
@@ -43,7 +43,7 @@ def elements(chunks: Iterator[bytes]) -> Iterator[str]:
                 raise text.broken("Expecting ',' or ']'", text.position)
 
 
-class _Text:
+class _JsonWindow:
     """A window that moves over the text and holds at least the value being read."""
 
     def __init__(self, chunks: Iterator[str]) -> None:
@@ -55,7 +55,7 @@ class _Text:
         self._scan: Any = json.JSONDecoder(parse_float=len, parse_int=len).raw_decode
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """Return the next character that is not white space, or an empty string at the end."""
         while True:
             space = _SPACE.match(self._window, self.position)
             self.position = space.end() if space else self.position
@@ -63,11 +63,13 @@ class _Text:
                 return self._window[self.position : self.position + 1]
 
     def take(self, sign: str) -> bool:
+        """Step over the next character if it is `sign`, and tell whether it was."""
         found = self.peek() == sign
         self.position += found
         return found
 
     def value(self) -> str:
+        """Step over the next JSON value, and return its text."""
         self.peek()
         self._values += 1
         while True:
@@ -86,11 +88,13 @@ class _Text:
                 start, self.position = self.position, end
                 return self._window[start:end]
 
-    def broken(self, problem: str, position: int) -> Fault:
+    def broken(self, problem: str, position: int) -> ReadError:
         line = self._lines_above + self._window.count("\n", 0, position) + 1
         if not self._window[position:].strip():
-            return Fault("the JSON ends too early: it is cut short. Download or copy it again.", line, "line")
-        return Fault(
+            return ReadError(
+                "the JSON ends too early: it is cut short. Download or copy it again.", line, "line"
+            )
+        return ReadError(
             f"invalid JSON ({problem.removesuffix(' at')}) near {self._window[position : position + 30]!r}, "
             "so the records after it cannot be told apart. Correct it there.",
             line,
@@ -98,7 +102,7 @@ class _Text:
         )
 
     def _grow(self) -> bool:
-        """Doubles what is unread, so that a large value is scanned only a few times."""
+        """Double the unread text, so that a large value is scanned only a few times. False at the end."""
         unread = len(self._window) - self.position
         if unread > MAX_RECORD_BYTES + _LONGEST_TOKEN:
             raise too_large(self._values)

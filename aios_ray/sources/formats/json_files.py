@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from itertools import chain
 
-from aios_ray.sources.faults import Fault
 from aios_ray.sources.formats import block_lines, documents, lines, records
 from aios_ray.sources.formats.records import Item, Items
 from aios_ray.sources.pieces import Part
+from aios_ray.sources.read_errors import ReadError
 
 
 def items(part: Part, number: type) -> Items:
@@ -19,13 +19,13 @@ def items(part: Part, number: type) -> Items:
     if part.continues or not documents.is_document(head):
         return _json_lines(part, chunks, number)
     if not part.is_whole:
-        raise Fault("it is one JSON document, not JSON Lines. Set `format: json`, or name it .json.")
+        raise ReadError("it is one JSON document, not JSON Lines. Set `format: json`, or name it .json.")
     elements = enumerate(documents.elements(chunks), 1)
     return ((place, _parse_at(place, _parse_element, text, number)) for place, text in elements)
 
 
 def _json_lines(part: Part, chunks: Iterator[bytes], number: type) -> Items:
-    """The hot path. A line that is a well-formed record is parsed straight from its bytes."""
+    """Yield the record on each line. This is the hot path: a well-formed one is parsed from its bytes."""
     strict = records.STRICT[number]
     parse: Callable[[str, type], Item] = block_lines.read if part.file.format == "block" else records.parse
     before, data = 0, b""
@@ -45,11 +45,11 @@ def _json_lines(part: Part, chunks: Iterator[bytes], number: type) -> Items:
 def _parse_at(place: int, parse: Callable[[str, type], Item], text: str, number: type) -> Item:
     try:
         return parse(text, number)
-    except Fault as fault:
-        fault.place = place
+    except ReadError as error:
+        error.place = place
         raise
 
 
 def _parse_element(text: str, number: type) -> Item:
-    """In an array, a string is a text."""
+    """Parse one element of a JSON array, where a string is a text."""
     return records.parse(f'{{"text":{text}}}' if text.startswith('"') else text, number)

@@ -1,34 +1,34 @@
-"""Files with one sample a line: text, JSON Lines and blocks."""
+"""Splitting a part into lines, and decoding them. Text is always UTF-8: no encoding is guessed."""
 
 import codecs
 import re
 from collections.abc import Iterable, Iterator
 
-from aios_ray.sources.faults import MAX_RECORD_BYTES, Fault, too_large
 from aios_ray.sources.formats import streams
 from aios_ray.sources.pieces import Part
+from aios_ray.sources.read_errors import MAX_RECORD_BYTES, ReadError, too_large
 
-# Not only at the start: `cat` leaves the mark of each file that it joins.
-_MARKS = re.compile("^\ufeff+", re.MULTILINE)
+# Not only at the start: `cat` leaves the byte order mark of each file that it joins.
+_BOMS = re.compile("^\ufeff+", re.MULTILINE)
 
 
 def batches(part: Part, keep_ends: bool = False) -> Iterator[tuple[int, str]]:
-    """The part's text in runs of whole lines, each with the number of lines before it.
+    """Yield the part's text in batches of whole lines, each with the number of lines before it.
 
-    Lines end with LF, CRLF or CR, and nothing else. Unless `keep_ends`, each comes ending with LF.
+    Lines end with LF, CRLF or CR, and nothing else. Unless `keep_ends`, every end becomes LF.
     """
     for before, data in byte_batches(part, chunks_of(part), keep_ends):
         text = decode(data, before)
-        yield before, _MARKS.sub("", text) if "\ufeff" in text else text
+        yield before, _BOMS.sub("", text) if "\ufeff" in text else text
 
 
 def chunks_of(part: Part) -> Iterator[bytes]:
-    """One byte early, to see whether a line begins right at the part's start."""
+    """Yield the part's bytes from one byte before its start, which shows whether a line begins there."""
     return streams.chunks(part.file, max(part.start - 1, 0), part.end)
 
 
 def byte_batches(part: Part, chunks: Iterator[bytes], keep_ends: bool = False) -> Iterator[tuple[int, bytes]]:
-    """Like `batches`, but not yet decoded. `chunks` are those of `chunks_of`."""
+    """Yield what `batches` does, but not yet decoded. `chunks` are those of `chunks_of`."""
     before = 0
     try:
         for data in _whole_lines(part, chunks):
@@ -44,7 +44,7 @@ def byte_batches(part: Part, chunks: Iterator[bytes], keep_ends: bool = False) -
 
 
 def texts(part: Part) -> Iterator[tuple[int, str | None]]:
-    """Every line that is not blank, stripped; at last the number of lines, with None."""
+    """Read a text file: yield every line that is not blank, stripped; at last the number of lines."""
     before, text = 0, ""
     for before, text in batches(part):
         if not text.isspace():
@@ -55,17 +55,19 @@ def texts(part: Part) -> Iterator[tuple[int, str | None]]:
 
 
 def lines_before(part: Part) -> int:
-    """How many lines begin before the part. This reads them, so it is for error messages only."""
+    """Count the lines that begin before the part. This reads them, so it is for error messages only."""
     before = Part(part.file, 0, part.start)
     return sum(map(count, _whole_lines(before, chunks_of(before)))) if part.continues else 0
 
 
 def count(data: bytes) -> int:
+    """Count the line ends in `data`."""
     ends = data.count(b"\n")
     return ends + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else ends
 
 
 def decode(data: bytes, lines_above: int) -> str:
+    """Decode whole lines. `lines_above` lets an error name its line."""
     try:
         return data.decode()
     except UnicodeDecodeError as error:
@@ -73,7 +75,7 @@ def decode(data: bytes, lines_above: int) -> str:
 
 
 def decode_stream(chunks: Iterable[bytes]) -> Iterator[str]:
-    """For text whose lines may be of any length."""
+    """Decode chunks that may end inside a character, for text whose lines may be of any length."""
     above = 0
     try:
         for text in codecs.iterdecode(chunks, "utf-8"):
@@ -83,8 +85,8 @@ def decode_stream(chunks: Iterable[bytes]) -> Iterator[str]:
         raise _not_utf8(error, above) from None
 
 
-def _not_utf8(error: UnicodeDecodeError, lines_above: int) -> Fault:
-    return Fault(
+def _not_utf8(error: UnicodeDecodeError, lines_above: int) -> ReadError:
+    return ReadError(
         f"byte 0x{error.object[error.start]:02x} is not UTF-8. Save the file as UTF-8 "
         '(in a spreadsheet, "CSV UTF-8"), or convert it with iconv.',
         lines_above + count(error.object[: error.start]) + 1,
@@ -93,6 +95,7 @@ def _not_utf8(error: UnicodeDecodeError, lines_above: int) -> Fault:
 
 
 def _whole_lines(part: Part, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Regroup chunks so that each ends with a line. Raise OverflowError for a line over the limit."""
     pending: list[bytes] = []
     pending_size = 0
     for chunk in chunks if part.is_whole else _own_bytes(part, chunks):
@@ -110,7 +113,10 @@ def _whole_lines(part: Part, chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _own_bytes(part: Part, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """From after the first LF at or past `start - 1`, through the first LF at or past `end - 1`."""
+    """Trim chunks to the lines that begin within the part.
+
+    They run from after the first LF at or past `start - 1`, through the first LF at or past `end - 1`.
+    """
     position = max(part.start - 1, 0)
     begun = not part.continues
     for chunk in chunks:

@@ -1,4 +1,4 @@
-"""One JSON record, from its text."""
+"""What the readers yield, and the parsing of one JSON record."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
-from aios_ray.sources.faults import too_deep
+from aios_ray.sources.read_errors import too_deep
 from aios_ray.sources.samples import Bad
 
 Record = dict[str, Any]
@@ -16,7 +16,7 @@ Items = Iterator[tuple[int, Item | None]]
 """Each item with its place in the part. None is no item: it only says that the part goes on to there."""
 
 
-class Written(float):
+class VerbatimFloat(float):
     """A JSON number that prints as it was written, so that the answer `3.50` does not become `3.5`."""
 
     __slots__ = ("_text",)
@@ -32,12 +32,12 @@ class Written(float):
 
 
 STRICT: dict[type, Callable[[str | bytes], Any]] = {
-    number: msgspec.json.Decoder(float_hook=number).decode for number in (float, Written)
+    number: msgspec.json.Decoder(float_hook=number).decode for number in (float, VerbatimFloat)
 }
 
 
-def parse_value(text: str, number: type = Written) -> Any:
-    """Any JSON value. Raises ValueError."""
+def parse_value(text: str, number: type = VerbatimFloat) -> Any:
+    """Parse any JSON value, or raise ValueError."""
     try:
         try:
             value = STRICT[number](text)
@@ -50,7 +50,8 @@ def parse_value(text: str, number: type = Written) -> Any:
     return value
 
 
-def parse(text: str, number: type = Written) -> Record | Bad:
+def parse(text: str, number: type = VerbatimFloat) -> Record | Bad:
+    """Parse the JSON text of one record. A bare list of messages is a conversation."""
     try:
         value = parse_value(text, number)
     except UnicodeEncodeError:

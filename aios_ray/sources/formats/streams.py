@@ -10,8 +10,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from aios_ray.sources.faults import Fault, check_expansion
 from aios_ray.sources.files import File, LocalFile
+from aios_ray.sources.read_errors import ReadError, check_expansion
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -28,7 +28,7 @@ _POINTER = {
         "it is a Git LFS pointer, not the data. Run `git lfs pull` in its repository."
     )
 }
-_IMPOSTORS = {
+_NOT_DATA = {
     **_POINTER,
     rb"(?i)(\xef\xbb\xbf)?\s*(<!doctype html|<html[\s>]|<\?xml[^>]*>\s*<(Error>|!doctype html))": (
         "it is an HTML or error page, not data. The download failed or needs a login; download it again."
@@ -49,13 +49,13 @@ def check_start(data: bytes, expected: str | None = None) -> None:
     """Refuse a file whose first bytes show it to be something else."""
     others = {magic: problem for kind, (magic, problem) in _MAGIC.items() if kind != expected}
     # Any sample can come to stand first in a block, a line of HTML too.
-    for pattern, problem in (_POINTER if expected == "block" else _IMPOSTORS | others).items():
+    for pattern, problem in (_POINTER if expected == "block" else _NOT_DATA | others).items():
         if re.match(pattern, data[:1024]):
-            raise Fault(problem)
+            raise ReadError(problem)
 
 
-class Seekable(io.RawIOBase):
-    """For libraries that want a file object."""
+class SeekableFile(io.RawIOBase):
+    """A `File` as a file object, for libraries that want one."""
 
     def __init__(self, file: File) -> None:
         self._file = file
@@ -91,25 +91,25 @@ class Seekable(io.RawIOBase):
 
 
 def buffered(file: File) -> io.BufferedReader:
-    return io.BufferedReader(Seekable(file), max(1, min(file.size, _step(file))))
+    return io.BufferedReader(SeekableFile(file), max(1, min(file.size, _read_size(file))))
 
 
 def chunks(file: File, start: int = 0, end: int | None = None) -> Iterator[bytes]:
-    """The bytes from `start` on. Past `end`, where a reader only finishes its line, reads are small."""
-    stream = _decompressed(file) if file.compression else _stored(file, start, end or file.size)
+    """Yield a file's bytes from `start` on. Past `end`, reads are small: they only finish a line."""
+    stream = _decompressed(file) if file.compression else _uncompressed(file, start, end or file.size)
     for number, chunk in enumerate(stream):
         if number == 0 and start == 0:
             check_start(chunk, "block" if file.format == "block" else None)
         yield chunk
 
 
-def _step(file: File) -> int:
+def _read_size(file: File) -> int:
     return CHUNK_BYTES if isinstance(file, LocalFile) else _REQUEST_BYTES
 
 
-def _stored(file: File, position: int, end: int) -> Iterator[bytes]:
+def _uncompressed(file: File, position: int, end: int) -> Iterator[bytes]:
     while position < file.size:
-        stop = min(position + _step(file), position + abs(end - position) + _OVERHANG_BYTES, file.size)
+        stop = min(position + _read_size(file), position + abs(end - position) + _OVERHANG_BYTES, file.size)
         data = file.read(position, stop)
         for first in range(0, len(data), CHUNK_BYTES):
             yield data[first : first + CHUNK_BYTES]
@@ -128,7 +128,7 @@ def _decompressed(file: File) -> Iterator[bytes]:
             check_expansion(file.size, expanded)
             yield chunk
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        raise Fault(
+        raise ReadError(
             f"it is cut short or corrupt as a {file.compression} archive ({error}). Get a new copy."
         ) from error
 
@@ -139,7 +139,10 @@ def _gzip(source: io.BufferedReader) -> Iterator[bytes]:
 
 
 def _members(source: io.BufferedReader, compression: str) -> Iterator[bytes]:
-    """Not `bz2.open` or `lzma.open`, which take a corrupt later member for the end of the file."""
+    """Decompress every member of a bz2, xz or zstd file.
+
+    `bz2.open` and `lzma.open` would take a corrupt later member for the end of the file.
+    """
     new: Any = {"bz2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor, "zstd": zstd.ZstdDecompressor}[
         compression
     ]

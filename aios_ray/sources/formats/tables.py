@@ -7,10 +7,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from aios_ray.sources.faults import MAX_RECORD_BYTES, Fault, check_expansion, too_large
 from aios_ray.sources.formats import streams
 from aios_ray.sources.formats.records import Record
 from aios_ray.sources.pieces import Part
+from aios_ray.sources.read_errors import MAX_RECORD_BYTES, ReadError, check_expansion, too_large
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 256
@@ -19,8 +19,9 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def rows(part: Part) -> Iterator[tuple[int, Record]]:
+    """Yield each row of the part as a record, with its number in the part."""
     place = expanded = 0
-    with _explained(part):
+    with _translating_errors(part):
         for whole in _parquet(part) if part.file.format == "parquet" else _arrow(part):
             expanded += whole.nbytes
             check_expansion(part.file.size, expanded)
@@ -35,7 +36,8 @@ def rows(part: Part) -> Iterator[tuple[int, Record]]:
 
 
 def rows_before(part: Part) -> int:
-    groups = _row_groups(_open_parquet(streams.Seekable(part.file)), part.file.size)
+    """Count the rows of a Parquet file that lie before the part."""
+    groups = _row_groups(_open_parquet(streams.SeekableFile(part.file)), part.file.size)
     return sum(group.rows for group in groups if group.start < part.start)
 
 
@@ -47,12 +49,12 @@ class _RowGroup(NamedTuple):
     size: int
 
 
-def _open_parquet(source: streams.Seekable) -> pq.ParquetFile:
+def _open_parquet(source: streams.SeekableFile) -> pq.ParquetFile:
     return pq.ParquetFile(source, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
 
 
 def _row_groups(file: pq.ParquetFile, file_size: int) -> Iterator[_RowGroup]:
-    """`start` and `size` are each group's share of the file.
+    """Yield the row groups, each with its proportional share of the file as `start` and `size`.
 
     The true offsets are in the columns' metadata, where pyarrow aborts the process if a byte is wrong.
     """
@@ -65,7 +67,7 @@ def _row_groups(file: pq.ParquetFile, file_size: int) -> Iterator[_RowGroup]:
 
 
 def _parquet(part: Part) -> Iterator[pa.RecordBatch]:
-    source = streams.Seekable(part.file)
+    source = streams.SeekableFile(part.file)
     file = _open_parquet(source)
     own = [group for group in _row_groups(file, part.file.size) if part.start <= group.start < part.end]
     source.read_ahead(sum(group.size for group in own) * 9 // 8)
@@ -85,7 +87,7 @@ def _parquet(part: Part) -> Iterator[pa.RecordBatch]:
 
 def _arrow(part: Part) -> Iterator[pa.RecordBatch]:
     if part.file.head(6) == b"ARROW1":
-        file = pa.ipc.open_file(streams.Seekable(part.file))
+        file = pa.ipc.open_file(streams.SeekableFile(part.file))
         batches = map(file.get_batch, range(file.num_record_batches))
     else:
         batches = pa.ipc.open_stream(streams.buffered(part.file))
@@ -98,17 +100,19 @@ def _arrow(part: Part) -> Iterator[pa.RecordBatch]:
 
 
 @contextmanager
-def _explained(part: Part) -> Iterator[None]:
+def _translating_errors(part: Part) -> Iterator[None]:
     kind = part.file.format.title()
     if part.file.compression:
-        raise Fault(f"{kind} cannot be read inside a {part.file.compression} archive. Decompress it first.")
+        raise ReadError(
+            f"{kind} cannot be read inside a {part.file.compression} archive. Decompress it first."
+        )
     try:
         yield
     except UnicodeDecodeError as error:
-        raise Fault("a text column holds bytes that are not UTF-8. Write the file again.") from error
+        raise ReadError("a text column holds bytes that are not UTF-8. Write the file again.") from error
     except (pa.ArrowException, OSError, MemoryError) as error:  # A wrong length asks for terabytes.
         streams.check_start(part.file.head(1024), "parquet")
         cause = str(error).strip().partition("\n")[0]
-        raise Fault(
+        raise ReadError(
             f"it is cut short, corrupt or not {kind} ({cause}). Download or copy it again."
         ) from error

@@ -1,4 +1,8 @@
-"""From a record to a sample. Each record's own columns decide its shape."""
+"""From a record to a sample.
+
+A shape is a way of laying a sample out in columns: messages, prompt and completion, or text. Each record's
+own columns decide its shape.
+"""
 
 import json
 import re
@@ -6,15 +10,15 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from aios_ray.sources.faults import unwrapping
 from aios_ray.sources.formats.records import Record
+from aios_ray.sources.read_errors import unwrap_advice
 from aios_ray.sources.samples import Bad, Conversation, Message, Sample
 from aios_ray.sources.shapes.messages import read_messages, read_tools
-from aios_ray.sources.shapes.values import Unusable, as_list, as_text, refuse_media
+from aios_ray.sources.shapes.values import InvalidSample, as_list, as_text, refuse_media
 
 UNKNOWN_SHAPE = "unknown shape"
 
-_NAMES = {
+_COLUMN_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "question", "query", "problem", "input"),
     "completion": ("output", "completion", "response", "solution", "answer"),
@@ -26,51 +30,63 @@ _NAMES = {
 }
 """For each part of a sample, the columns that hold it, best first."""
 _SHAPES = (("messages",), ("prompt", "completion"), ("text",))
-OPTIONAL_PARTS = frozenset(_NAMES).difference(*_SHAPES)
+OPTIONAL_PARTS = frozenset(_COLUMN_NAMES).difference(*_SHAPES)
 _SPEAKER_KEYS = {"role", "from", "speaker", "sender"}
 _MEDIA_COLUMN = re.compile(r"(image|audio|video)(s|_urls?|_paths?)?")
 
 
 class Shapes:
+    """Turns records into samples, given a source's `columns` setting."""
+
     def __init__(self, columns: Mapping[str, str]) -> None:
         self._columns = columns
         self._turn_keys = columns.get("role"), columns.get("content")
-        self._layout = lru_cache(maxsize=256)(self._find_layout)
+        self._match_shape = lru_cache(maxsize=256)(self._find_shape)
 
     def sample(self, record: Record) -> Sample:
         present = tuple(record)
         if None in record.values():
             present = tuple(key for key in present if record[key] is not None)
-        shape, layout, media = self._layout(present)
+        shape, column_of, media = self._match_shape(present)
         try:
             if shape is None:
-                return Bad(UNKNOWN_SHAPE, f"its columns are {listed(present)}")
+                return Bad(UNKNOWN_SHAPE, f"its columns are {quote_names(present)}")
             for column in media:
                 if record[column] not in ("", [], "[]"):
                     refuse_media(column, "the record has a value in the column")
             if shape == "text":
-                return _text(as_text(record[layout["text"]], layout["text"]))
+                return _text(as_text(record[column_of["text"]], column_of["text"]))
             if shape == "messages":
-                messages = read_messages(record[layout["messages"]], *self._turn_keys)
+                messages = read_messages(record[column_of["messages"]], *self._turn_keys)
             else:
-                messages = self._exchange(record, layout)
+                messages = self._prompt_and_completion(record, column_of)
             if not messages:
                 return Bad("empty sample", "it has no messages")
-            if "system" in layout and record[layout["system"]] != "" and messages[0]["role"] != "system":
-                system = as_text(record[layout["system"]], layout["system"])
+            if (
+                "system" in column_of
+                and record[column_of["system"]] != ""
+                and messages[0]["role"] != "system"
+            ):
+                system = as_text(record[column_of["system"]], column_of["system"])
                 messages = [{"role": "system", "content": system}, *messages]
-            return Conversation(messages, read_tools(record[layout["tools"]]) if "tools" in layout else None)
-        except Unusable as problem:
+            return Conversation(
+                messages, read_tools(record[column_of["tools"]]) if "tools" in column_of else None
+            )
+        except InvalidSample as problem:
             return Bad(*problem.args)
 
     def advice(self, record: Record) -> str:
-        """What to tell the user when no record has a known shape."""
+        """Return what to tell the user when no record has a known shape. `record` is the first of them."""
         for key, value in record.items():
             if self._holds_samples(value):
-                return f"the records are wrapped in an object, under {key[:40]!r}. {unwrapping(key)}"
-        found = f"The columns found are {listed(tuple(record))}."
-        if absent := [name for part, name in self._columns.items() if part in _NAMES and name not in record]:
-            return f"`columns` names {listed(tuple(absent))}, which the records lack. {found} Correct it."
+                return f"the records are wrapped in an object, under {key[:40]!r}. {unwrap_advice(key)}"
+        found = f"The columns found are {quote_names(tuple(record))}."
+        if absent := [
+            name for part, name in self._columns.items() if part in _COLUMN_NAMES and name not in record
+        ]:
+            return (
+                f"`columns` names {quote_names(tuple(absent))}, which the records lack. {found} Correct it."
+            )
         texts = [key for key, value in record.items() if isinstance(value, str)]
         lists = [key for key, value in record.items() if isinstance(value, list)]
         first, second = (_in_yaml(name) for name in [*texts, "COLUMN", "COLUMN"][:2])
@@ -80,39 +96,41 @@ class Shapes:
             f"  columns: {{text: {first}}}\n"
             f"  columns: {{messages: {_in_yaml(lists[0]) if lists else 'COLUMN'}}}\n"
             + (
-                f"Or does {lists[0][:40]!r} hold the records? {unwrapping(lists[0])}"
+                f"Or does {lists[0][:40]!r} hold the records? {unwrap_advice(lists[0])}"
                 if lists
                 else "In CSV and TSV, the header must be the first row: remove any title above it."
             )
         )
 
     def _holds_samples(self, value: Any) -> bool:
-        """Whether it is a list of records of a known shape. A turn may have a `text` too."""
+        """Tell whether `value` is a list of records of a known shape. Messages with a `text` are not."""
         first = value[0] if isinstance(value, list) and value else None
         if not isinstance(first, dict) or not _SPEAKER_KEYS.isdisjoint(first):
             return False
-        return self._layout(tuple(first))[0] is not None
+        return self._match_shape(tuple(first))[0] is not None
 
-    def _find_layout(self, present: tuple[str, ...]) -> tuple[str | None, dict[str, str], list[str]]:
-        """The shape's first part, the column of each part, and the columns that hold other media."""
+    def _find_shape(self, present: tuple[str, ...]) -> tuple[str | None, dict[str, str], list[str]]:
+        """Return the shape that fits the columns `present`, each part's column, and the media columns."""
         free = {key.lower(): key for key in sorted(present) if key not in self._columns.values()}
-        layout = {part: column for part, column in self._columns.items() if column in present}
-        for part, names in _NAMES.items():
+        column_of = {part: column for part, column in self._columns.items() if column in present}
+        for part, names in _COLUMN_NAMES.items():
             if part not in self._columns and (name := next((n for n in names if n in free), None)):
-                layout[part] = free.pop(name)
+                column_of[part] = free.pop(name)
         asked = [shape for shape in _SHAPES if not self._columns.keys().isdisjoint(shape)]
-        shape = next((shape[0] for shape in asked or _SHAPES if all(part in layout for part in shape)), None)
+        shape = next(
+            (shape[0] for shape in asked or _SHAPES if all(part in column_of for part in shape)), None
+        )
         if present == ("text",) and not shape:  # How blocks store a text that is not a plain line.
             return "text", {"text": "text"}, []
         media = [key for name, key in free.items() if _MEDIA_COLUMN.fullmatch(name)]
         if shape == "text":  # An article may link to its picture, and `columns` asks for the text alone.
             media = [key for key in media if "_url" not in key.lower() and "text" not in self._columns]
-        return shape, layout, media
+        return shape, column_of, media
 
-    def _exchange(self, record: Record, layout: dict[str, str]) -> list[Message]:
-        """Alpaca, prompt and completion, or question and answer."""
+    def _prompt_and_completion(self, record: Record, column_of: dict[str, str]) -> list[Message]:
+        """Return the messages of a record with a prompt and a completion, after those of its history."""
         messages = []
-        for earlier in as_list(record[layout["history"]], "history") if "history" in layout else ():
+        for earlier in as_list(record[column_of["history"]], "history") if "history" in column_of else ():
             if isinstance(earlier, list) and len(earlier) == 2:
                 earlier = [
                     {"role": "user", "content": earlier[0]},
@@ -120,13 +138,13 @@ class Shapes:
                 ]
             messages += read_messages(earlier if isinstance(earlier, list) else [earlier], *self._turn_keys)
         for role, parts in (("user", ("prompt", "input")), ("assistant", ("completion",))):
-            columns = [layout[part] for part in parts if part in layout]
+            columns = [column_of[part] for part in parts if part in column_of]
             if _holds_messages(record[columns[0]]):
                 messages += read_messages(record[columns[0]], *self._turn_keys)
                 continue
             content = "\n\n".join(filter(None, (as_text(record[column], column) for column in columns)))
             if not content.strip():
-                raise Unusable("missing value", f"{columns[0]} is empty")
+                raise InvalidSample("missing value", f"{columns[0]} is empty")
             messages.append({"role": role, "content": content})
         return messages
 
@@ -139,7 +157,7 @@ def _holds_messages(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(turn, dict) and turn.get("role") for turn in value)
 
 
-def listed(names: tuple[str, ...]) -> str:
+def quote_names(names: tuple[str, ...]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "") or "none"
 
 

@@ -4,7 +4,15 @@ import json
 from typing import Any
 
 from aios_ray.sources.samples import Message
-from aios_ray.sources.shapes.values import Unusable, as_list, as_text, kind, refuse_media, unpacked, unpadded
+from aios_ray.sources.shapes.values import (
+    InvalidSample,
+    as_list,
+    as_text,
+    describe_type,
+    parse_embedded_json,
+    refuse_media,
+    without_nulls,
+)
 
 _PLAIN_ROLES = ("user", "assistant", "system", "tool", "developer", "ipython", "environment")
 _CALLING_ROLES = ("function_call", "tool_call")
@@ -27,6 +35,7 @@ _PASSED_ON = (
 
 
 def read_messages(value: Any, role_key: str | None = None, content_key: str | None = None) -> list[Message]:
+    """Return a conversation's messages in the form of `Message`, or raise `InvalidSample`."""
     turns = value if type(value) is list else _turns(value)
     if not role_key and not content_key:
         for turn in turns:
@@ -43,7 +52,8 @@ def read_messages(value: Any, role_key: str | None = None, content_key: str | No
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    value = unpacked(value, "tools")
+    """Return tool definitions as `{"type": "function", "function": ...}`, or None if there are none."""
+    value = parse_embedded_json(value, "tools")
     tools = []
     for entry in [value] if isinstance(value, dict) else as_list(value, "tools"):
         tool = _object(entry, "a tool")
@@ -61,7 +71,7 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 
 def _turns(value: Any) -> list[Any]:
-    """The `datasets` library stores a `Sequence` of objects as an object of lists."""
+    """Return the turns as a list. The `datasets` library stores a `Sequence` as an object of lists."""
     columns = value.values() if isinstance(value, dict) else ()
     if all(isinstance(column, list) for column in columns) and len(set(map(len, columns))) == 1:
         return [dict(zip(value, turn, strict=True)) for turn in zip(*columns, strict=True)]
@@ -70,13 +80,13 @@ def _turns(value: Any) -> list[Any]:
 
 def _message(turn: Any, what: str, role_key: str | None, content_key: str | None) -> Message:
     if not isinstance(turn, dict):
-        raise Unusable("wrong type", f"{what} is {kind(turn)}, not an object")
+        raise InvalidSample("wrong type", f"{what} is {describe_type(turn)}, not an object")
     speaker = _first(turn, role_key, "role", "from")
     if speaker is None:
-        raise Unusable("no role", f"{what} has only {', '.join(map(str, turn))[:80]}; map columns.role")
+        raise InvalidSample("no role", f"{what} has only {', '.join(map(str, turn))[:80]}; map columns.role")
     speaker = str(speaker).strip().lower()
     if speaker not in _ROLES:
-        raise Unusable("unknown role", f"{what} has the role {speaker[:40]!r}")
+        raise InvalidSample("unknown role", f"{what} has the role {speaker[:40]!r}")
     for key in ("image", "images", "audio"):
         if turn.get(key):
             refuse_media(key, f"{what} has the field")
@@ -87,13 +97,13 @@ def _message(turn: Any, what: str, role_key: str | None, content_key: str | None
     message: Message = {"role": _ROLES[speaker], "content": ""}
     for key in _PASSED_ON:
         if turn.get(key) is not None:
-            message[key] = unpadded(turn[key])
-    if calls := unpacked(calls, f"the tool call of {what}"):
+            message[key] = without_nulls(turn[key])
+    if calls := parse_embedded_json(calls, f"the tool call of {what}"):
         message["tool_calls"] = [
             _call(call, what) for call in (calls if isinstance(calls, list) else [calls])
         ]
     if message["role"] == "tool" and _is_structure(content):
-        message["content"] = json.dumps(unpadded(content), ensure_ascii=False)
+        message["content"] = json.dumps(without_nulls(content), ensure_ascii=False)
     elif content not in (None, []) or not calls:
         message["content"] = as_text(content, f"the content of {what}")
     if turn.get("weight") == 0:
@@ -102,7 +112,7 @@ def _message(turn: Any, what: str, role_key: str | None, content_key: str | None
 
 
 def _is_structure(content: Any) -> bool:
-    """Whether a tool's result is stored as JSON, and not as text or typed parts."""
+    """Tell whether a tool's result is stored as JSON, and not as text or typed parts."""
     if isinstance(content, list):
         return not (content and all(isinstance(part, dict) and part.get("type") for part in content))
     return isinstance(content, dict | bool)
@@ -112,17 +122,17 @@ def _call(value: Any, what: str) -> dict[str, Any]:
     call = _object(value, f"the tool call of {what}")
     function = _object(call.get("function", call), f"the tool call of {what}")
     if not isinstance(function.get("name"), str):
-        raise Unusable("missing value", f"the tool call of {what} has no name")
+        raise InvalidSample("missing value", f"the tool call of {what} has no name")
     arguments = _object(_first(function, "arguments", "parameters"), f"`arguments` in {what}")
     named = {"id": str(call["id"])} if "id" in call else {}
     return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _object(value: Any, what: str) -> dict[str, Any]:
-    value = unpacked(value, what)
+    value = parse_embedded_json(value, what)
     if value is None or isinstance(value, dict):
-        return unpadded(value or {})
-    raise Unusable("wrong type", f"{what} is {kind(value)}, not an object")
+        return without_nulls(value or {})
+    raise InvalidSample("wrong type", f"{what} is {describe_type(value)}, not an object")
 
 
 def _first(fields: dict[Any, Any], *keys: str | None) -> Any:

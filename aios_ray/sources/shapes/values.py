@@ -4,17 +4,17 @@ import math
 from decimal import Decimal
 from typing import Any
 
-from aios_ray.sources.faults import MAX_NESTING, Fault, too_deep
 from aios_ray.sources.formats.records import parse_value
+from aios_ray.sources.read_errors import MAX_NESTING, ReadError, too_deep
 
 _MEDIA = ("image", "audio", "video")
 
 
-class Unusable(Exception):
-    """This one sample is bad. The arguments are those of `Bad`."""
+class InvalidSample(Exception):
+    """A record cannot become a sample, and is counted as bad. The arguments are those of `Bad`."""
 
 
-def kind(value: Any) -> str:
+def describe_type(value: Any) -> str:
     names = {dict: "an object", list: "a list", str: "a text", bool: "true or false", type(None): "missing"}
     return names.get(type(value), "a number" if isinstance(value, int | float) else type(value).__name__)
 
@@ -24,59 +24,61 @@ def as_text(value: Any, what: str) -> str:
         return value
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         if isinstance(value, float) and math.isnan(value):
-            raise Unusable("missing value", f"{what} is NaN")
+            raise InvalidSample("missing value", f"{what} is NaN")
         return str(value)
     if isinstance(value, list) and value:
         return "".join(_text_part(part, what) for part in value)
     if isinstance(value, dict) and "0" in value:
-        raise Unusable("wrong type", f"{what} is a whole column; in pandas, save with orient='records'")
-    raise Unusable("missing value" if value is None else "wrong type", f"{what} is {kind(value)}")
+        raise InvalidSample("wrong type", f"{what} is a whole column; in pandas, save with orient='records'")
+    raise InvalidSample(
+        "missing value" if value is None else "wrong type", f"{what} is {describe_type(value)}"
+    )
 
 
 def _text_part(part: Any, what: str) -> str:
     if not isinstance(part, dict):
-        raise Unusable("wrong type", f"{what} is a list, but not of typed parts")
+        raise InvalidSample("wrong type", f"{what} is a list, but not of typed parts")
     label = str(part.get("type") or next((key for key, value in part.items() if value is not None), ""))
     if label in ("text", "input_text", "output_text"):
         return as_text(part.get("content") if part.get("text") is None else part["text"], what)
     refuse_media(label, f"{what} has a part of type")
-    raise Unusable("wrong type", f"{what} has a part of type {label[:40]!r}")
+    raise InvalidSample("wrong type", f"{what} has a part of type {label[:40]!r}")
 
 
 def refuse_media(label: str, where: str) -> None:
     for medium in _MEDIA:
         if medium in label.lower():
-            raise Fault(
+            raise ReadError(
                 f"{where} {label[:40]!r}. Only text is trained on, and {medium} input is never dropped "
                 "silently. Remove such samples from the data, or that part of each."
             )
 
 
-def unpacked(value: Any, what: str) -> Any:
-    """CSV cells, and OpenAI's `arguments`, hold structures as JSON text."""
+def parse_embedded_json(value: Any, what: str) -> Any:
+    """Parse `value` if it is a string. CSV cells, and OpenAI's `arguments`, hold structures as JSON text."""
     if not isinstance(value, str):
         return value
     try:
         return parse_value(value) if value.strip() else None
     except ValueError:
-        raise Unusable("invalid JSON", f"{what} is a text that is not JSON") from None
+        raise InvalidSample("invalid JSON", f"{what} is a text that is not JSON") from None
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    value = unpacked(value, what)
+    value = parse_embedded_json(value, what)
     if value is None or isinstance(value, list):
         return value or []
-    raise Unusable("wrong type", f"{what} is {kind(value)}, not a list")
+    raise InvalidSample("wrong type", f"{what} is {describe_type(value)}, not a list")
 
 
-def unpadded(value: Any, depth: int = 1) -> Any:
-    """Plain JSON without null keys. Parquet gives every object the keys of all the others, as nulls."""
+def without_nulls(value: Any, depth: int = 1) -> Any:
+    """Return `value` as plain JSON without null keys. Parquet pads every object with the others' keys."""
     if depth > MAX_NESTING:
         raise too_deep()
     if isinstance(value, dict):
-        return {str(key): unpadded(item, depth + 1) for key, item in value.items() if item is not None}
+        return {str(key): without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [unpadded(item, depth + 1) for item in value]
+        return [without_nulls(item, depth + 1) for item in value]
     if isinstance(value, float | Decimal):
         return float(value)
     return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,1 +1,1 @@
-"""The files under a folder: on disk, in an object store or on the Hub."""
+"""Listing the files under a folder: on disk, in a bucket or on the Hub. `base.Tree` is the interface."""

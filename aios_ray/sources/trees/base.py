@@ -1,4 +1,4 @@
-"""What every tree of files can do."""
+"""The interface of a tree of files."""
 
 import json
 from abc import ABC, abstractmethod
@@ -10,42 +10,47 @@ from aios_ray.errors import AiosError
 from aios_ray.sources import names
 from aios_ray.sources.file_formats import NAMED_FORMATS
 from aios_ray.sources.files import File, LocalFile
-from aios_ray.sources.formats import documents, explained, streams
-from aios_ray.sources.memory import Recall, remembering
+from aios_ray.sources.formats import documents, locating_errors, streams
+from aios_ray.sources.memory import MetadataCache, remembering
 from aios_ray.sources.pieces import PIECE_BYTES, Part
 
 _STORAGE_FOLDERS = ("shards", "datasets", "tokenizers", "runs", "leases", "uploads", "logs", "open_instruct")
-_NOTES_BYTES = 64 << 20
+_METADATA_BYTES = 64 << 20
 
 
 class Tree(ABC):
+    """The files under one folder, each known by its key: its path inside the folder."""
+
     uri: str
     keys: list[str]
     """Every file, in row order."""
-    passed_over: Sequence[str] = ()
+    skipped_folders: Sequence[str] = ()
     """Folders that were not listed, although they could hold data."""
 
     @abstractmethod
     def url(self, key: str) -> str: ...
 
     @abstractmethod
-    def file(self, key: str, format: str, recall: Recall) -> File: ...
+    def file(self, key: str, format: str, cache: MetadataCache) -> File: ...
 
     def files(self, keys: Sequence[str], format: str | None = None) -> list[File]:
-        """`format` overrides what the names say."""
-        with remembering() as recall:
-            return [_refined(self.file(key, self._format(key, format), recall), recall) for key in keys]
+        """Describe the files `keys`. `format` overrides what their names imply."""
+        with remembering() as cache:
+            return [
+                _with_json_format(self.file(key, self._format(key, format), cache), cache) for key in keys
+            ]
 
-    def notes(self, key: str) -> bytes:
-        """The content of a file that describes the data, or nothing if there is none."""
+    def read_metadata(self, key: str) -> bytes:
+        """Return the content of a small file that describes the data, or nothing if there is no such file."""
         if key not in self.keys:
             return b""
-        with remembering() as recall:
-            return self.file(key, "text", recall).head(_NOTES_BYTES)
+        with remembering() as cache:
+            return self.file(key, "text", cache).head(_METADATA_BYTES)
 
     def json(self, key: str) -> dict[str, Any] | None:
+        """Return the JSON object in the file `key`, or None if it is missing or holds anything else."""
         try:
-            fields = json.loads(self.notes(key))
+            fields = json.loads(self.read_metadata(key))
         except (ValueError, RecursionError):
             return None
         return fields if isinstance(fields, dict) else None
@@ -64,23 +69,23 @@ class Tree(ABC):
 
 
 def storage_prefixes(inside: str | None) -> tuple[str, ...]:
-    """The keys that belong to a job's storage, given its path inside the tree ("" for the tree itself)."""
+    """Return the key prefixes of a job's storage, given its path in the tree ("" for the tree itself)."""
     if inside is None:
         return ()
     return (f"{inside}/",) if inside else tuple(f"{folder}/" for folder in _STORAGE_FOLDERS)
 
 
-def _refined(file: File, recall: Recall) -> File:
-    """A .json that holds lines can be cut, and a .jsonl that holds an array cannot.
+def _with_json_format(file: File, cache: MetadataCache) -> File:
+    """Set a JSON file's format by its content: JSON Lines can be cut into pieces, and an array cannot.
 
-    Finding out takes a request, so a remote file is asked only if it is a .json that is large enough to cut.
+    That takes a request, so a remote file is read only if it is a .json that is large enough to cut.
     """
-    worth_asking = isinstance(file, LocalFile) or (file.format == "json" and file.size > PIECE_BYTES)
-    if file.format not in ("json", "jsonl") or file.compression or not worth_asking:
+    worth_reading = isinstance(file, LocalFile) or (file.format == "json" and file.size > PIECE_BYTES)
+    if file.format not in ("json", "jsonl") or file.compression or not worth_reading:
         return file
 
-    def layout() -> str:
-        with explained(Part(file, 0, file.size)):
+    def detect_format() -> str:
+        with locating_errors(Part(file, 0, file.size)):
             return "json" if documents.is_document(next(streams.chunks(file, 0, 1), b"")) else "jsonl"
 
-    return replace(file, format=recall(f"layout {file.name}", file.identity, layout))
+    return replace(file, format=cache.get_or_compute(f"layout {file.name}", file.identity, detect_format))

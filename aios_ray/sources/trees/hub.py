@@ -16,7 +16,7 @@ from aios_ray import console
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.sources import names
 from aios_ray.sources.files import File
-from aios_ray.sources.memory import Recall, remembering
+from aios_ray.sources.memory import MetadataCache, remembering
 from aios_ray.sources.trees.base import Tree
 
 _ADDRESS = re.compile(
@@ -31,14 +31,14 @@ class HubUnreachable(AiosError):
     """The Hub gave no answer that says anything about the dataset."""
 
 
-class Address(NamedTuple):
+class HubAddress(NamedTuple):
     repo: str
     revision: str
     inside: str
     """A file, a folder or a glob in the repository."""
 
 
-def parse_address(path: str, revision: str | None) -> Address:
+def parse_address(path: str, revision: str | None) -> HubAddress:
     match = _ADDRESS.fullmatch(path)
     if not match:
         raise UsageError(
@@ -47,7 +47,7 @@ def parse_address(path: str, revision: str | None) -> Address:
     in_path = unquote(match["revision"] or "")
     if in_path and revision and in_path != revision:
         raise UsageError(f"{path} names one revision and `revision` another, {revision!r}. Keep one.")
-    return Address(match["repo"], in_path or revision or "main", (match["inside"] or "").strip("/"))
+    return HubAddress(match["repo"], in_path or revision or "main", (match["inside"] or "").strip("/"))
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class HubFile(File):
     key: str
 
     def read(self, start: int, end: int) -> bytes:
-        with _explained(self.repo, self.commit):
+        with _translating_errors(self.repo, self.commit):
             url = hf_hub_url(self.repo, self.key, repo_type="dataset", revision=self.commit)
             response = _get(url, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
         data = response.content if response.status_code == 206 else response.content[start:end]
@@ -69,42 +69,45 @@ class HubFile(File):
 
 
 class HubTree(Tree):
-    """A commit never changes, so its listing is remembered: a later call only asks where the revision is."""
+    """A dataset at one commit. Its listing is cached, so a later call only resolves the revision."""
 
     def __init__(self, repo: str, revision: str) -> None:
         self.uri = f"hf://datasets/{repo}"
         self._repo = repo
         self._api = f"{constants.ENDPOINT}/api/datasets/{repo}"
-        with remembering() as recall:
-            self.commit = self._resolve(revision, recall)
-            listing = recall(f"tree {self._api} {revision}", self.commit, self._list)
-            # Only now, so that a revision is never remembered at a commit whose files are not.
-            recall.learn(f"revision {self._api} {revision}", "", self.commit)
+        with remembering() as cache:
+            self.commit = self._resolve(revision, cache)
+            listing = cache.get_or_compute(f"tree {self._api} {revision}", self.commit, self._list)
+            # Only now, so that a revision is never cached at a commit whose files are not.
+            cache.put(f"revision {self._api} {revision}", "", self.commit)
         self._blobs: dict[str, tuple[int, str]] = json.loads(listing)
         self.keys = sorted(self._blobs, key=names.order)
 
     def url(self, key: str) -> str:
         return f"{self.uri}/{key}"
 
-    def file(self, key: str, format: str, recall: Recall) -> File:
+    def file(self, key: str, format: str, cache: MetadataCache) -> File:
         size, blob = self._blobs[key]
         return HubFile(
             self.url(key), size, blob, format, names.compression_of(key), self._repo, self.commit, key
         )
 
-    def notes(self, key: str) -> bytes:
+    def read_metadata(self, key: str) -> bytes:
         if key not in self._blobs:
             return b""
-        fetch = super().notes
-        with remembering() as recall:
-            return bytes.fromhex(recall(f"notes {self._blobs[key][1]}", "", lambda: fetch(key).hex()))
+        fetch = super().read_metadata
+        with remembering() as cache:
+            return bytes.fromhex(
+                cache.get_or_compute(f"notes {self._blobs[key][1]}", "", lambda: fetch(key).hex())
+            )
 
-    def _resolve(self, revision: str, recall: Recall) -> str:
-        last = recall.known(f"revision {self._api} {revision}", "")
+    def _resolve(self, revision: str, cache: MetadataCache) -> str:
+        """Return the commit of `revision`, or the one last seen if the Hub cannot be reached."""
+        last = cache.get(f"revision {self._api} {revision}", "")
         if last == revision:
             return revision
         try:
-            with _explained(self._repo, revision):
+            with _translating_errors(self._repo, revision):
                 # Not `HfApi.dataset_info`, which does not wait out a rate limit.
                 url = f"{self._api}/revision/{quote(revision, safe='')}"
                 return str(_get(url, retry_on_exceptions=()).json()["sha"])
@@ -118,7 +121,7 @@ class HubTree(Tree):
 
     def _list(self) -> str:
         """Return, as JSON, the size and the blob hash of every file at the commit."""
-        with _explained(self._repo, self.commit):
+        with _translating_errors(self._repo, self.commit):
             entries = HfApi().list_repo_tree(
                 self._repo, repo_type="dataset", revision=self.commit, recursive=True
             )
@@ -127,7 +130,7 @@ class HubTree(Tree):
 
 
 def _get(url: str, headers: dict[str, str] | None = None, **options: Any) -> httpx2.Response:
-    """The client waits as long as a rate limit asks, and repeats what failed on the server's side."""
+    """Make a GET request through the Hub's client, which waits out rate limits and retries server errors."""
     response = http_backoff(
         "GET", url, headers=build_hf_headers(headers=headers), timeout=_TIMEOUT_SECONDS, **options
     )
@@ -136,8 +139,8 @@ def _get(url: str, headers: dict[str, str] | None = None, **options: Any) -> htt
 
 
 @contextmanager
-def _explained(repo: str, revision: str) -> Iterator[None]:
-    """No error is chained: the client's messages quote signed addresses."""
+def _translating_errors(repo: str, revision: str) -> Iterator[None]:
+    """Translate the errors of the Hub's client. None is chained, as their messages quote signed URLs."""
     try:
         yield
     except errors.GatedRepoError:

@@ -9,7 +9,7 @@ from pathlib import Path
 from aios_ray.errors import AiosError
 from aios_ray.sources import names
 from aios_ray.sources.files import File, local_file
-from aios_ray.sources.memory import Recall
+from aios_ray.sources.memory import MetadataCache
 from aios_ray.sources.trees.base import Tree, storage_prefixes
 from aios_ray.storage import is_uri
 
@@ -19,12 +19,12 @@ _JOB_FILE_BYTES = 32 << 10
 
 class LocalTree(Tree):
     def __init__(self, root: Path, storage: str = "", keys: list[str] | None = None) -> None:
-        """Without `keys`, all files are listed but hidden ones and those of the job's `storage`."""
+        """List `root`, without hidden files and the job's `storage`, unless `keys` are given."""
         self.root = root
         self.uri = str(root)
         self.links: list[str] = []
         """The symbolic links in the directory itself, to files and to folders."""
-        self.passed_over: list[str] = []
+        self.skipped_folders: list[str] = []
         self._real_root = root.resolve()
         self._storage = storage_prefixes(
             self.inside(Path(storage)) if storage and not is_uri(storage) else None
@@ -35,11 +35,11 @@ class LocalTree(Tree):
     def url(self, key: str) -> str:
         return os.path.join(self.uri, key.replace("/", os.sep))  # noqa: PTH118 (a Path per file is slow)
 
-    def file(self, key: str, format: str, recall: Recall) -> File:
-        return local_file(self.url(key), format, names.compression_of(key), recall)
+    def file(self, key: str, format: str, cache: MetadataCache) -> File:
+        return local_file(self.url(key), format, names.compression_of(key), cache)
 
     def inside(self, path: Path) -> str | None:
-        """The key of what `path` resolves to, or None if that lies outside."""
+        """Return the key of what `path` resolves to, or None if that lies outside the tree."""
         real = Path(os.path.realpath(path))
         return (
             "/".join(real.relative_to(self._real_root).parts)
@@ -48,7 +48,7 @@ class LocalTree(Tree):
         )
 
     def _walk(self, folder: Path, prefix: str, entered: tuple[Path, ...]) -> Iterator[str]:
-        """`entered` holds the root and the targets of the links that lead to `folder`."""
+        """Yield the keys under `folder`. `entered` holds the root and the targets of the links followed."""
         try:
             with os.scandir(folder) as scan:
                 children = {child.name: child for child in scan}
@@ -57,7 +57,7 @@ class LocalTree(Tree):
         if prefix and _is_storage(folder, children):
             return
         if prefix and not _NOT_DATA_FOLDER.isdisjoint(children):
-            self.passed_over.append(prefix)
+            self.skipped_folders.append(prefix)
             return
         for name, child in children.items():
             key = prefix + name
@@ -77,12 +77,12 @@ class LocalTree(Tree):
 
 
 def _is_listed(folder: Path, top: Path) -> bool:
-    """Whether listing `top` comes to `folder` without a link."""
+    """Tell whether listing `top` reaches `folder` without following a link."""
     return folder.is_relative_to(top) and not any(map(names.is_hidden, folder.relative_to(top).parts))
 
 
 def _is_storage(folder: Path, children: dict[str, os.DirEntry[str]]) -> bool:
-    """The storage of another job, or of any job when blocks are made by hand."""
+    """Tell whether `folder` is some job's storage, by the shards in it."""
     return "shards" in children and any(folder.glob(f"shards/{'[0-9a-f]' * 12}*/"))
 
 

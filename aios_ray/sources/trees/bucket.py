@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 
 from aios_ray.sources import names
-from aios_ray.sources.files import File, StoredFile
-from aios_ray.sources.memory import Recall
+from aios_ray.sources.files import BucketFile, File
+from aios_ray.sources.memory import MetadataCache
 from aios_ray.sources.trees.base import Tree, storage_prefixes
 from aios_ray.storage import Entry, open_storage
 
 
-class StoredTree(Tree):
+class BucketTree(Tree):
     def __init__(self, uri: str, storage: str = "", entries: Iterable[Entry] | None = None) -> None:
-        """Without `entries`, all objects are listed but those of the job's `storage`."""
+        """List the objects under `uri`, without the job's `storage`, unless `entries` are given."""
         self.uri = uri.rstrip("/")
         inside = f"{storage.rstrip('/')}/".startswith(f"{self.uri}/")
         left_out = storage_prefixes(storage[len(self.uri) :].strip("/") if inside else None)
@@ -22,11 +22,11 @@ class StoredTree(Tree):
     def url(self, key: str) -> str:
         return f"{self.uri}/{key}"
 
-    def file(self, key: str, format: str, recall: Recall) -> File:
+    def file(self, key: str, format: str, cache: MetadataCache) -> File:
         _, size, etag, _ = self._entries[key]
         identity = "{} {}".format(etag.strip('"'), size)
         if not self.uri.startswith("s3://"):  # Elsewhere an ETag is a version of one object, not a digest.
             identity += f" {self.url(key)}"
-        return StoredFile(
+        return BucketFile(
             self.url(key), size, identity, format, names.compression_of(key), self.uri, key, etag
         )
