@@ -239,6 +239,7 @@ def test_bad_rows_of_a_csv_keep_their_lines(tmp_path):
     [
         ("a.tsv", 'question\tanswer\n"Hi" she said\t5" tall\n', talk('"Hi" she said', '5" tall')),
         ("a.csv", 'Question, Answer\na, "b, c"\n', talk("a", "b, c")),
+        ("a.csv", '"a,b", text\nc, d\n', " d"),
         ("a.csv", ",text\n0,a\n", "a"),
         pytest.param("a.csv", "text\n" + "a" * 200_000, "a" * 200_000, id="a long cell"),
         ("a.csv", "text\na; b|c\td\n", "a; b|c\td"),
@@ -288,7 +289,6 @@ UNREADABLE = {
     "unclosed.csv": ('text\na\n"b\nc\n', "line 3: a quote"),
     "twice.csv": ("text,text\na,b\n", "two columns named 'text'"),
     "ambiguous.csv": ("text,a;b\nc,d;e\n", "line 1: the header could be separated by ',' or by ';'"),
-    "padded.csv": ('"a,b", text\nc, d\n', "line 1: .* padding or data"),
     "excel-unicode.tsv": (delimited("\t").encode("utf-16"), "UTF-16, not UTF-8. Save it as UTF-8"),
     "powershell.jsonl": (JSONL.decode().encode("utf-16"), "UTF-16, not UTF-8. Save it as UTF-8"),
     "no-mark.txt": ("hello\n".encode("utf-16-le"), "UTF-16"),

@@ -46,8 +46,8 @@ def _header(cells: list[str], place: int) -> list[str]:
     return names
 
 
-def _sniff(header: str, delimiters: str, place: int) -> tuple[str, bool]:
-    """Return the header's delimiter, and whether a space after it is padding.
+def _delimiter_of(header: str, delimiters: str, place: int) -> str:
+    """Return which of `delimiters` separates the header's names.
 
     `csv.Sniffer` is misled by prose and takes apostrophes for quotes. So it sees only the header, without
     quotes and quoted names, and its answer counts only if no other delimiter fits the header as well.
@@ -56,10 +56,9 @@ def _sniff(header: str, delimiters: str, place: int) -> tuple[str, bool]:
     sniffer = csv.Sniffer()
     sniffer.preferred = []  # Or one comma in a column's name would outweigh any number of semicolons.
     try:
-        dialect = sniffer.sniff(unquoted, delimiters)
+        delimiter = sniffer.sniff(unquoted, delimiters).delimiter
     except csv.Error:  # One column.
-        return delimiters[0], False
-    delimiter = dialect.delimiter
+        return delimiters[0]
     for other in delimiters.replace(delimiter, ""):
         if unquoted.count(other) >= unquoted.count(delimiter):
             raise ReadError(
@@ -67,13 +66,7 @@ def _sniff(header: str, delimiters: str, place: int) -> tuple[str, bool]:
                 'column that holds one of them in quotes, as in "price, net".',
                 place,
             )
-    if dialect.skipinitialspace and header.count(delimiter) != header.count(f"{delimiter} "):
-        raise ReadError(
-            f"the header has a space after only some of its {delimiter!r}, so spaces that start a cell "
-            "could be padding or data. Write the file without padding.",
-            place,
-        )
-    return delimiter, dialect.skipinitialspace
+    return delimiter
 
 
 def _cells(part: Part) -> Iterator[tuple[int, list[str] | Bad]]:
@@ -82,9 +75,11 @@ def _cells(part: Part) -> Iterator[tuple[int, list[str] | Bad]]:
     source = chain.from_iterable(io.StringIO(text, newline="") for text in texts)
     place, first = next(((n, line) for n, line in enumerate(source, 1) if line.strip()), (0, ""))
     if hint := _EXCEL_HINT.fullmatch(first):
-        delimiter, is_padded, first = hint[1], False, "\n"
+        delimiter, first = hint[1], "\n"
     else:
-        delimiter, is_padded = _sniff(first, _DELIMITERS[part.file.format], place)
+        delimiter = _delimiter_of(first, _DELIMITERS[part.file.format], place)
+    # Spaces in a cell are its own, unless the header has one after every delimiter.
+    is_padded = first.count(delimiter) == first.count(f"{delimiter} ") > 0
     taken: list[str] = []
     is_at_end = False
 
