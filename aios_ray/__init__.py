@@ -1,4 +1,4 @@
-"""Tokenize once with Ray Data, then fine-tune with Ray Train."""
+"""Tokenize fine-tuning data once into a shared cache, then train on it. See docs/python.md for this API."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -14,7 +14,7 @@ __all__ = ["AiosError", "UsageError", "open_dataset"]
 def open_dataset(
     key: str, storage: str | Path | None = None, split: Literal["train", "eval"] = "train"
 ) -> "Dataset":
-    """The prepared dataset `key`, as a sequence of `{"input_ids": [...], "labels": [...]}`.
+    """Open the prepared dataset `key` as a sequence of `{"input_ids": [...], "labels": [...]}`.
 
     A label is -100 where the token is not trained. `storage` defaults as in a job file.
     """

@@ -22,23 +22,24 @@ def use_stream(stream: TextIO | None) -> None:
 
 
 def printable(text: str) -> str:
-    """`text` with everything that could steer a terminal spelled out as an escape."""
+    """Return `text` with its control characters escaped, so that data cannot send commands to a terminal."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def count(number: float, noun: str) -> str:
-    """`1 row`, `2,500 rows`."""
+    """Format a number with its noun, such as `1 row` or `2,500 rows`."""
     return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
 
 
 def size(number: float) -> str:
-    """A number of bytes, such as `9.4 MB`."""
+    """Format a number of bytes, such as `9.4 MB`."""
     from rich.filesize import decimal
 
     return decimal(int(number))
 
 
 def note(text: str) -> None:
+    """Print a message for the user, above the progress bar if there is one."""
     if _print_above_bar:
         _print_above_bar(printable(text))
     else:
@@ -65,7 +66,7 @@ class Progress:
         self.on_change()
 
     def status(self) -> str:
-        """The amount done, the rate and the time left."""
+        """Return the amount done, the rate and the time left, as one line."""
         in_bytes = self.unit == "byte"
         parts = [
             f"{size(self.done)} of {size(self.total)}"
@@ -85,7 +86,10 @@ class Progress:
 
 @contextmanager
 def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Progress]:
-    """A bar on a terminal; elsewhere a plain line for the first change, the last, and every ten seconds."""
+    """Show the progress of the enclosed work.
+
+    A terminal gets a bar. Anything else gets a line for the first change, the last, and every ten seconds.
+    """
     state = Progress(title, total, unit, done)
     stream = _stream or sys.stderr
     if stream.isatty() and _print_above_bar is None:

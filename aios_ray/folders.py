@@ -11,18 +11,18 @@ _APP = "aios-ray"
 
 
 def expanded(path: str) -> Path:
-    """With `~` as the home folder. `Path.expanduser` would fail on a file such as `~notes.txt`."""
+    """Return `path` with `~` expanded. `Path.expanduser` would fail on a file such as `~notes.txt`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def default_storage() -> str:
-    """The storage of a job that names none."""
+    """Return the location of the storage for a job that names none."""
     location = os.environ.get("AIOS_STORAGE") or platformdirs.user_data_dir(_APP, appauthor=False)
     return location if "://" in location else str(expanded(location).absolute())
 
 
 def scratch(purpose: str) -> Path:
-    """A folder for files that this machine can always make again: digests, local copies and logs."""
+    """Make and return a scratch folder, for files that are safe to lose: digests, local copies and logs."""
     root = os.environ.get("AIOS_SCRATCH") or platformdirs.user_cache_dir(_APP, appauthor=False)
     folder = expanded(root).absolute() / purpose
     try:

@@ -29,7 +29,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(tmp_path):
     assert inside == {file.relative_to(ROOT).as_posix() for file in FILES}
     assert {
         "aios_ray/py.typed",
-        "aios_ray/runs/report.html.jinja",
+        "aios_ray/runs/reporting/report.html.jinja",
         "aios_ray/tokenization/templates/registry.py",
     } <= inside
 

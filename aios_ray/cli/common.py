@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _setting_names(incomplete: str) -> list[str]:
-    """What the shell offers for an override."""
+    """Return the shell's completions for a half-typed override."""
     from aios_ray.job.file import dotted, settings_of
 
     places = [place for place, _ in settings_of()]
@@ -65,21 +65,21 @@ def start_job(job_file: str, overrides: list[str] | None, no_auto_preprocess: bo
 
 
 def named_storage(location: str | None) -> "Storage":
-    """What `--storage` stands for."""
+    """Open the storage that `--storage` names, or else the default one."""
     from aios_ray.storage import open_storage
 
     return open_storage(location or folders.default_storage())
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """Columns of text, the first row being their titles."""
+    """Format rows as aligned columns of text. The first row holds the titles."""
     cells = [[console.printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def can_show(characters: str) -> bool:
-    """Whether standard output's encoding has them all."""
+    """Tell whether standard output's encoding has all of `characters`."""
     encoding = (_stdout or sys.stdout).encoding
     return characters.encode(encoding, "ignore").decode(encoding) == characters
 
@@ -91,7 +91,7 @@ def show(result: Mapping[str, Any], summary: str, as_json: bool) -> None:
 
 
 def divert_chatter() -> None:
-    """From now on, send all output but ours to a log file.
+    """Redirect the libraries' output to a log file from now on. Our own messages stay on the terminal.
 
     Ray and the native libraries write straight to the file descriptors, and so do the processes that
     they start. Moving the descriptors catches all of it, up to the last exit handler.

@@ -1,4 +1,7 @@
-"""`aios preprocess-dataset`, also under AI-OS's name for it."""
+"""`aios preprocess-dataset`, which writes a directory's samples in blocks.
+
+The layout is that of the AI-OS training toolkit, so the command also has its name there: `aios hrm-hf ...`.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,10 +11,10 @@ import typer
 from aios_ray.cli import common
 
 app = typer.Typer()
-_hrm_hf = typer.Typer(help="AI-OS's name for preprocess-dataset.", no_args_is_help=True)
+_hrm_hf = typer.Typer(help="preprocess-dataset, as the AI-OS toolkit spells it.", no_args_is_help=True)
 app.add_typer(_hrm_hf, name="hrm-hf")
 
-_REPORTED = (
+_JSON_KEYS_FROM_INFO = (
     "dataset_name",
     "total_samples",
     "samples_per_block",
@@ -61,16 +64,18 @@ def preprocess_dataset(
             as_json,
         )
         return
-    request = PreprocessOptions(block_size, ascii_only, overwrite)
+    options = PreprocessOptions(block_size, ascii_only, overwrite)
     common.divert_chatter()
     with Executor() as executor:
         if output:
-            info, made = export(path, output, request, executor)
+            info, made = export(path, output, options, executor)
         else:
-            info, made = preprocess(path, request, executor)
+            info, made = preprocess(path, options, executor)
     location = output or path
     result = {"status": "built" if made else "current", "uri": location}
     ending = "" if made else " It was already preprocessed; --overwrite makes the blocks anew."
     common.show(
-        result | {name: getattr(info, name) for name in _REPORTED}, summary(info, location) + ending, as_json
+        result | {name: getattr(info, name) for name in _JSON_KEYS_FROM_INFO},
+        summary(info, location) + ending,
+        as_json,
     )

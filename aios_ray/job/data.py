@@ -10,8 +10,8 @@ from aios_ray.job.source import Source
 TrainOn = Literal["assistant", "last_assistant", "all"]
 Overlong = Literal["auto", "truncate", "drop"]
 
-SHAPING = ("max_seq_length", "overlong", "train_on", "seed")
-"""The settings of `data` that a finished dataset has built in."""
+BUILD_SETTINGS = ("max_seq_length", "overlong", "train_on", "seed")
+"""The settings of `data` that apply only while a dataset is built, and so never beside `data.key`."""
 TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
 
@@ -23,7 +23,7 @@ class TokenizerSettings(Section):
     revision: str | None = None
     """The branch, tag or commit of `name_or_path` on the Hub; by default `main`."""
     chat_template: str = "tokenizer_default"
-    """`tokenizer_default`, a name from the registry, or a `.jinja` file."""
+    """`tokenizer_default` for the tokenizer's own, a built-in template such as `tulu`, or a `.jinja` file."""
     template_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Variables for the template, such as `{enable_thinking: false}`."""
     add_bos: bool = False
@@ -42,7 +42,7 @@ class TokenizerSettings(Section):
 
     @field_validator("template_args")
     @classmethod
-    def _own_variables(cls, args: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _valid_variable_names(cls, args: dict[str, JsonValue]) -> dict[str, JsonValue]:
         for name in sorted(args.keys() & {"messages", "tools", "add_generation_prompt"}):
             raise ValueError(f"{name} is set for each sample; remove it")
         for name in args:
@@ -61,7 +61,7 @@ class TokenizerSettings(Section):
         return tags
 
     @model_validator(mode="after")
-    def _revision_of_what(self) -> Self:
+    def _revision_needs_name(self) -> Self:
         if self.revision and not self.name_or_path:
             raise ValueError("revision needs name_or_path; for the model's tokenizer, set model.revision")
         return self
@@ -86,9 +86,10 @@ class DataSettings(Section):
     max_bad_fraction: float = Field(0.01, ge=0, le=1)
     """A larger share of unreadable or unlabellable samples in a source stops the job."""
     seed: int = Field(42, ge=0, lt=1 << 63)
-    """Decides which rows an amount takes and which are held out."""
+    """The seed that decides which rows an amount takes and which are held out."""
     executor: Literal["auto", "ray", "direct"] = "auto"
-    """Where to tokenize. `auto` uses Ray Data on a cluster, and a pool of processes on one machine."""
+    """Where to tokenize. `auto` uses Ray Data on a cluster, and a pool of processes on one machine.
+    `ray` always uses Ray Data, and `direct` only the command's own process."""
 
     @model_validator(mode="after")
     def _sources_or_key(self) -> Self:
@@ -96,7 +97,9 @@ class DataSettings(Section):
             raise ValueError("sources and key both name the data; keep one")
         if not self.sources and not self.key:
             raise ValueError("there is no data; list files under sources, such as `- path: chat.jsonl`")
-        shaping = self.model_fields_set.intersection(SHAPING)
-        if self.key and shaping:
-            raise ValueError(f"key names a finished dataset, so {min(shaping)} has no effect; remove it")
+        build_settings = self.model_fields_set.intersection(BUILD_SETTINGS)
+        if self.key and build_settings:
+            raise ValueError(
+                f"key names a finished dataset, so {min(build_settings)} has no effect; remove it"
+            )
         return self

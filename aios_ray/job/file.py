@@ -15,7 +15,7 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 
 from aios_ray.errors import UsageError
-from aios_ray.job.data import SHAPING
+from aios_ray.job.data import BUILD_SETTINGS
 from aios_ray.job.root import Job
 from aios_ray.job.source import AMOUNTS
 from aios_ray.storage import StorageError, open_storage
@@ -27,11 +27,12 @@ MAX_JOB_DEPTH = 32
 _YAML_VALUE = re.compile(r"""[\[{"'].*|[+.]?[\w.+-]*""", re.DOTALL)
 """An override's value is YAML if it is a list, a mapping, quoted or one word. Else it is plain text."""
 
-Place = tuple[int | str, ...]
+SettingPath = tuple[int | str, ...]
+"""Where a setting is in the job, such as `("data", "sources", 0, "path")`."""
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
-    """The job in the YAML or JSON file at a path or URI, with `overrides` such as `train.workers=4`."""
+    """Load the YAML or JSON job file at a path or URI, and apply `overrides` such as `train.workers=4`."""
     path = str(path)
     name = Path(path).name
     try:
@@ -60,12 +61,12 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
 
 
 def run_name(text: str) -> str:
-    """The nearest to `text` that a run can be called."""
+    """Return the valid run name that is nearest to `text`."""
     return re.sub(r"[^\w.-]+", "-", text).lstrip(".-")[:100] or "job"
 
 
-def settings_of(section: type[BaseModel] = Job, above: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """The place and pydantic field of every setting, sections included. `0` stands for any list entry."""
+def settings_of(section: type[BaseModel] = Job, above: SettingPath = ()) -> Iterator[tuple[SettingPath, Any]]:
+    """Yield the path and pydantic field of every setting and section. `0` stands for any list entry."""
     for name, field in section.model_fields.items():
         yield (*above, name), field
         for inner in (field.annotation, *typing.get_args(field.annotation)):
@@ -74,12 +75,13 @@ def settings_of(section: type[BaseModel] = Job, above: Place = ()) -> Iterator[t
                 yield from settings_of(inner, (*above, name, 0) if listed else (*above, name))
 
 
-def dotted(place: Place) -> str:
-    return ".".join(map(str, place))
+def dotted(setting: SettingPath) -> str:
+    """Return a setting's path as an override spells it, such as `train.workers`."""
+    return ".".join(map(str, setting))
 
 
 def as_text(default: object) -> str:
-    """A setting's default, as a job file or an override spells it."""
+    """Return a setting's default as a job file or an override spells it."""
     return default if isinstance(default, str) else json.dumps(default).replace("e-0", "e-")
 
 
@@ -92,7 +94,7 @@ class _Float(float):
 
 
 class _Constructor(SafeConstructor):
-    """Numbers remember their text, so that a revision such as `0123456` or `12345e6` stays what it is."""
+    """A YAML constructor whose numbers keep their text, so that a revision such as `0123456` stays whole."""
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)
@@ -103,10 +105,11 @@ class _Constructor(SafeConstructor):
 
 
 def _parse(text: bytes | str, where: str) -> Any:
+    """Parse YAML into plain values, within the limits on depth and size. Errors name `where`."""
     budget = iter(range(MAX_JOB_VALUES))
 
     def copied(value: Any, depth: int) -> Any:
-        """Aliases become copies, so that an override changes one place only."""
+        """Copy a value, and so each YAML alias in it, so that an override changes one setting only."""
         if depth > MAX_JOB_DEPTH or next(budget, None) is None:
             raise RecursionError
         if isinstance(value, dict):
@@ -131,22 +134,25 @@ def _parse(text: bytes | str, where: str) -> Any:
         raise UsageError(f"{where}{line}: this is not valid UTF-8 YAML: {problem}. Correct it.") from None
 
 
-def _override(settings: dict[str, Any], override: str) -> Place:
+def _override(settings: dict[str, Any], override: str) -> SettingPath:
+    """Apply one `SETTING=VALUE` to `settings`, and return the path of that setting."""
     name, equals, text = override.partition("=")
     if not equals or not name:
         raise UsageError(f"{override!r} is not an override. Write SETTING=VALUE, such as train.workers=4.")
-    place: Place = tuple(int(p) if p.isdecimal() else p for p in re.sub(r"\[(\d+)]", r".\1", name).split("."))
+    setting: SettingPath = tuple(
+        int(p) if p.isdecimal() else p for p in re.sub(r"\[(\d+)]", r".\1", name).split(".")
+    )
     node: Any = settings
     part: Any
-    for depth, part in enumerate(place):
+    for depth, part in enumerate(setting):
         if isinstance(node, list) and not (isinstance(part, int) and part < len(node)):
             raise UsageError(
-                f"{override}: {dotted(place[:depth])} is a list of {len(node)}. "
-                f"Name an entry by its position from 0, such as {dotted((*place[:depth], 0))}."
+                f"{override}: {dotted(setting[:depth])} is a list of {len(node)}. "
+                f"Name an entry by its position from 0, such as {dotted((*setting[:depth], 0))}."
             )
-        if depth == len(place) - 1:
+        if depth == len(setting) - 1:
             node[part] = _parse(text, override) if _YAML_VALUE.fullmatch(text) else text
-            _drop_replaced(settings, node, place)
+            _drop_replaced(settings, node, setting)
             break
         child = node[part] if isinstance(node, list) else node.get(part)
         if isinstance(child, str) and isinstance(node, list):
@@ -154,36 +160,37 @@ def _override(settings: dict[str, Any], override: str) -> Place:
         elif not isinstance(child, dict | list):
             node[part] = {}
         node = node[part]
-    return place
+    return setting
 
 
-def _drop_replaced(settings: dict[str, Any], section: Any, place: Place) -> None:
-    """An override replaces the file's other ways of saying the same, which would conflict with it."""
-    if isinstance(section, list) or section[place[-1]] is None:
+def _drop_replaced(settings: dict[str, Any], section: Any, setting: SettingPath) -> None:
+    """Remove the file's settings that an override replaces, and would otherwise conflict with."""
+    if isinstance(section, list) or section[setting[-1]] is None:
         return
     replaced: Iterable[str] = ()
-    if place == ("data", "key"):
-        replaced = ("sources", *SHAPING)
+    if setting == ("data", "key"):
+        replaced = ("sources", *BUILD_SETTINGS)
         settings.pop("tokenizer", None)
-    elif place == ("data", "sources"):
+    elif setting == ("data", "sources"):
         replaced = ("key",)
-    elif place[:2] == ("data", "sources") and place[-1] in AMOUNTS:
-        replaced = set(AMOUNTS) - {place[-1]}
+    elif setting[:2] == ("data", "sources") and setting[-1] in AMOUNTS:
+        replaced = set(AMOUNTS) - {setting[-1]}
     for name in replaced:
         section.pop(name, None)
 
 
-def _origin(place: Place, overridden: dict[Place, str]) -> str | None:
-    """The override that set the value at `place`, or something in it."""
+def _origin(setting: SettingPath, overridden: dict[SettingPath, str]) -> str | None:
+    """Return the override that set the value at `setting` or a part of it, if there is one."""
     for name, override in reversed(overridden.items()):
-        if place and name[: len(place)] == place[: len(name)]:
+        if setting and name[: len(setting)] == setting[: len(name)]:
             return override
     return None
 
 
-def _file_line(path: str, text: bytes, place: Place) -> str:
+def _file_line(path: str, text: bytes, setting: SettingPath) -> str:
+    """Return the job file's name with the line of a setting, or else of the nearest section above it."""
     node, line = YAML().compose(text), ""
-    for part in place:
+    for part in setting:
         if isinstance(part, int) and node.id == "sequence" and part < len(node.value):
             start = node = node.value[part]
         elif node.id == "mapping" and (pair := next((p for p in node.value if p[0].value == part), None)):
@@ -195,31 +202,33 @@ def _file_line(path: str, text: bytes, place: Place) -> str:
 
 
 def _explain(problem: ErrorDetails) -> str:
-    place, kind = problem["loc"], problem["type"]
-    name = dotted(place)
+    """Turn one of pydantic's errors into a message that names the setting and the way out."""
+    setting, kind = problem["loc"], problem["type"]
+    name = dotted(setting)
     if kind == "extra_forbidden":
-        return f"unknown setting {name}. Did you mean {_nearest(place)}?"
+        return f"unknown setting {name}. Did you mean {_nearest(setting)}?"
     if kind == "missing":
         return f"{name} is required. Add it."
     if kind == "value_error":
         return f"{name}{': ' if name else ''}{problem['ctx']['error']}."
     if kind == "model_type":
-        inside = [str(known[-1]) for known, _ in settings_of() if known[:-1] == _generic(place)]
+        inside = [str(known[-1]) for known, _ in settings_of() if known[:-1] == _generic(setting)]
         return f"{name} is a section, not a value. Put settings under it: {', '.join(inside)}."
     rule = problem["msg"].replace("tuple", "list")
     return f"{name} cannot be {repr(problem['input'])[:80]}. {rule}."
 
 
-def _generic(place: Place) -> Place:
-    return tuple(0 if isinstance(part, int) else part for part in place)
+def _generic(setting: SettingPath) -> SettingPath:
+    """Return a setting's path with `0` for each list position, as `settings_of` gives it."""
+    return tuple(0 if isinstance(part, int) else part for part in setting)
 
 
-def _nearest(place: Place) -> str:
-    """The real setting with the most similar name, in any section; the same section wins a close call."""
+def _nearest(setting: SettingPath) -> str:
+    """Return the real setting whose name is most similar. One in the same section wins a close call."""
 
-    def likeness(known: Place) -> float:
-        same_section = known[:-1] == _generic(place[:-1])
-        return difflib.SequenceMatcher(None, str(place[-1]), str(known[-1])).ratio() + 0.15 * same_section
+    def similarity(known: SettingPath) -> float:
+        same_section = known[:-1] == _generic(setting[:-1])
+        return difflib.SequenceMatcher(None, str(setting[-1]), str(known[-1])).ratio() + 0.15 * same_section
 
-    best = max((known for known, _ in settings_of()), key=likeness)
-    return dotted((*place[:-1], best[-1]) if best[:-1] == _generic(place[:-1]) else best)
+    best = max((known for known, _ in settings_of()), key=similarity)
+    return dotted((*setting[:-1], best[-1]) if best[:-1] == _generic(setting[:-1]) else best)

@@ -12,12 +12,14 @@ from aios_ray.job.train import ModelSettings, TrainSettings
 
 
 class Job(Section):
+    """A whole job file: what to train, on which data, and where."""
+
     # To an editor `\w` is ASCII only, so its pattern says what a name cannot hold.
     name: str = Field("job", pattern=r"^\w[\w.-]{0,99}$", json_schema_extra={"pattern": r"^[^\s/.-][^\s/]*$"})
     """The run's name: letters, digits, `_`, `.` and `-`. By default the job file's stem."""
     storage: Location = Field(default_factory=default_storage)
-    """A directory, or an `s3://`, `gs://` or `az://` URI. By default `$AIOS_STORAGE`, else the user's data
-    folder."""
+    """Where the cache and the runs are kept: a directory, or an `s3://`, `gs://` or `az://` URI. By default
+    `$AIOS_STORAGE`, else the user's data folder."""
     model: ModelSettings | None = None
     """The model to fine-tune. `prepare` needs only this or a tokenizer."""
     tokenizer: TokenizerSettings = Field(default_factory=TokenizerSettings)
@@ -39,7 +41,7 @@ class Job(Section):
 
     @property
     def tokenizer_origin(self) -> tuple[str, str]:
-        """The tokenizer's name or location, and its revision."""
+        """Return the tokenizer's name or location, and its revision."""
         if self.tokenizer.name_or_path:
             return self.tokenizer.name_or_path, self.tokenizer.revision or "main"
         assert self.model

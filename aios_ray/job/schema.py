@@ -8,7 +8,7 @@ from aios_ray.job.root import Job
 Schema = dict[str, Any]
 
 _ALSO_THE_WORD = "word"
-"""Marks a number or a boolean that may also be a word, such as `auto`."""
+"""A temporary key that marks a number or a boolean that may also be a word, such as `auto`."""
 _YES_OR_NO = "|".join(
     "".join(f"[{letter}{letter.upper()}]" for letter in word)  # A schema's patterns have no flag for case.
     for word in ("yes", "no", "on", "off", "true", "false", "y", "n", "t", "f")
@@ -27,7 +27,7 @@ def schema_text() -> str:
 
 
 def job_schema() -> Schema:
-    """In draft 7 and without references, which is what editors support best."""
+    """Return the job file's schema, in draft 7 and without references, which editors support best."""
     strict = Job.model_json_schema()
     schema = _as_written(strict, strict.pop("$defs"))
     del schema["properties"]["name"]["default"]  # It depends on the file's name.
@@ -37,7 +37,7 @@ def job_schema() -> Schema:
 
 
 def _as_written(strict: Schema, definitions: dict[str, Schema]) -> Schema:
-    """pydantic describes a value once it is validated. This describes how a file may spell it."""
+    """Widen pydantic's schema, which describes a validated value, to every way that a file may spell it."""
     schema = _flattened(strict, definitions)
     if "description" in schema:
         schema["description"] = " ".join(schema["description"].split())
@@ -61,7 +61,7 @@ def _as_written(strict: Schema, definitions: dict[str, Schema]) -> Schema:
 
 
 def _flattened(schema: Schema, definitions: dict[str, Schema]) -> Schema:
-    """One set of rules in place of a reference or a union, so that an editor names the broken rule."""
+    """Replace a reference or a union by one set of rules, so that an editor names the broken rule."""
     own = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf", "title")}
     if "$ref" in schema:
         return _flattened(definitions[schema["$ref"].rpartition("/")[2]], definitions) | own

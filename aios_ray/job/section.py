@@ -25,7 +25,7 @@ from aios_ray.storage import is_uri
 
 
 class Section(BaseModel):
-    """Frozen, typed settings. The docstring under each field is its description in the reference."""
+    """A frozen, typed group of settings. Each field's docstring is its description in docs/settings.md."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -39,7 +39,10 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_the_default(cls, values: object) -> object:
-        """Unless null means something of its own. A section whose lines are all commented out is null too."""
+        """Drop each null that has no meaning of its own, so that the default applies.
+
+        A section whose lines are all commented out is null too.
+        """
         if not isinstance(values, dict):
             return values
         never_null = {
@@ -49,7 +52,8 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_meant(cls, value: object, info: ValidationInfo) -> object:
+    def _undo_yaml_typing(cls, value: object, info: ValidationInfo) -> object:
+        """Refuse a boolean where a number belongs, and keep a number's spelling where text belongs."""
         annotation = cls.model_fields[info.field_name or ""].annotation
         kinds = {annotation, *get_args(annotation)}
         if isinstance(value, bool) and kinds & {int, float}:
@@ -58,7 +62,7 @@ class Section(BaseModel):
 
 
 def from_job_folder(value: str, info: ValidationInfo) -> str:
-    """A URI as it is; a path made absolute, starting at the job file's folder."""
+    """Return a path made absolute, starting at the job file's folder. A URI stays as it is."""
     value = value.removeprefix("file://")
     if is_uri(value):
         return value
@@ -75,7 +79,7 @@ def _folder_or_name(value: str, info: ValidationInfo) -> str:
 
 
 def _auto_or(other: str, takes_bool: bool) -> WrapValidator:
-    """One message, where pydantic would give one for each side of the union."""
+    """Return a validator of `auto` or a value. It gives one error, where pydantic gives one for each."""
 
     def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
         with suppress(ValidationError):

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from aios_ray.job.section import Location, Section
 
@@ -10,12 +10,11 @@ Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 Column = Literal[
     "messages", "role", "content", "tools", "text",
     "prompt", "input", "completion", "system", "history",
-    "instruction", "output", "question", "answer", "conversations",
 ]  # fmt: skip
 
 AMOUNTS = ("fraction", "rows", "trained_tokens")
 NO_COLUMN = "(none)"
-"""In `columns`, for an optional part that is not to be read."""
+"""The value in `columns` that leaves an optional part of a sample unread."""
 COLUMN_SYNONYMS = {
     "instruction": "prompt",
     "question": "prompt",
@@ -23,9 +22,12 @@ COLUMN_SYNONYMS = {
     "answer": "completion",
     "conversations": "messages",
 }
+"""Second spellings of a sample's parts. A job file may not use them, but manifests of 0.1.0 can hold them."""
 
 
 class Source(Section):
+    """A place to read samples from, and how many of its rows to take."""
+
     path: Location
     """A file, a directory or a glob; the same under `s3://`, `gs://` or `az://`; or `hf://OWNER/NAME`."""
     split: str | None = Field(None, min_length=1)
@@ -37,7 +39,8 @@ class Source(Section):
     format: Format | None = None
     """How to read the files, where their names do not say it or say it wrongly."""
     columns: dict[Column, str] = Field(default_factory=dict)
-    """Which column holds what, such as `{prompt: query, completion: reply}` or `{text: body}`."""
+    """Which of your columns holds each part of a sample, such as `{prompt: query, completion: reply}` or
+    `{text: body}`."""
     fraction: float | None = Field(None, gt=0)
     """The share of the usable rows to train on; above 1, rows repeat. Without any amount, all rows once."""
     rows: int | None = Field(None, gt=0)
@@ -56,8 +59,14 @@ class Source(Section):
 
     @field_validator("columns", mode="before")
     @classmethod
-    def _known_columns(cls, columns: Any) -> Any:
+    def _known_columns(cls, columns: Any, info: ValidationInfo) -> Any:
+        if isinstance(columns, dict) and info.context is None:  # Only a job file comes with a context.
+            columns = _migrate_stored_columns(columns)
         for name in columns if isinstance(columns, dict) else ():
+            if name in COLUMN_SYNONYMS:
+                raise ValueError(
+                    f"{name!r} is not a part of a sample. Write `{COLUMN_SYNONYMS[name]}` instead"
+                )
             if name not in get_args(Column):
                 raise ValueError(
                     f"{name!r} is not a part of a sample. Write `PART: your column`, as in "
@@ -68,12 +77,8 @@ class Source(Section):
     @field_validator("columns")
     @classmethod
     def _one_shape(cls, columns: dict[Column, str]) -> dict[Column, str]:
-        parts = [COLUMN_SYNONYMS.get(name, name) for name in columns]
-        if len(set(parts)) < len(parts):
-            twice = [name for name, part in zip(columns, parts, strict=True) if parts.count(part) > 1]
-            raise ValueError(f"{' and '.join(twice)} name the same part of a sample; keep one")
         shapes = ({"messages"}, {"text"}, {"prompt", "completion", "input", "history"})
-        if sum(not shape.isdisjoint(parts) for shape in shapes) > 1:
+        if sum(not shape.isdisjoint(columns) for shape in shapes) > 1:
             raise ValueError("a sample is messages, a text, or a prompt with a completion; map only one")
         return columns
 
@@ -89,3 +94,11 @@ class Source(Section):
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each set the amount; keep one")
         return self
+
+
+def _migrate_stored_columns(columns: dict[str, Any]) -> dict[str, Any]:
+    """Return the `columns` that a manifest stores, with each part under its one spelling."""
+    migrated = {COLUMN_SYNONYMS.get(part, part): column for part, column in columns.items()}
+    if len(migrated) < len(columns):
+        raise ValueError(f"two of {', '.join(columns)} name the same part of a sample; keep one")
+    return migrated

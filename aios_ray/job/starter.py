@@ -17,7 +17,7 @@ from aios_ray.job.schema import schema_text
 from aios_ray.storage import is_uri
 
 SCHEMA_FILE = ".aios-job.schema.json"
-"""Hidden, so that it is never taken for data where the job's folder is itself a source."""
+"""The schema's file name. It is hidden, so that it is never read as data if its folder is a source."""
 
 _WIDTH = 100
 _FIELDS = {dotted(place): field for place, field in settings_of()}
@@ -43,6 +43,7 @@ def write_starter(path: str, sources: Sequence[str], model: str, overwrite: bool
 
 
 def starter(sources: Sequence[str], model: str) -> str:
+    """Return the text of a job file with the most used settings, each under its description."""
     # Everybody's `job.yaml` would otherwise be the same run in a shared storage.
     name = run_name(f"{_last_word(sources[0]).partition('.')[0]}-{_last_word(model)}")
     lines = [
@@ -75,7 +76,7 @@ def starter(sources: Sequence[str], model: str) -> str:
 
 
 def _setting(name: str, value: str | None = None, example: str | None = None) -> str:
-    """A setting under its description: with `value`, with its default, or commented out with an example."""
+    """Return a setting under its description: with `value` or its default, or commented out as `example`."""
     indent, key = "  " * name.count("."), name.rpartition(".")[2]
     if example:
         return f"{_comment(name, indent)}\n{indent}# {key}: {example}"
@@ -88,7 +89,7 @@ def _comment(name: str, indent: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """One line that YAML reads back as this text, whatever it holds."""
+    """Return one line that YAML reads back as `text`, whatever it holds."""
     yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_style, yaml.width = '"', sys.maxsize  # type: ignore[assignment]
     yaml.dump(text, stream)
@@ -96,7 +97,7 @@ def _quoted(text: str) -> str:
 
 
 def _last_word(location: str) -> str:
-    """The last part of a path that is a name, and neither a pattern nor dots."""
+    """Return the last part of a path that is a name, and neither a pattern nor dots."""
     return next((part for part in re.split(r"[/\\]", location)[::-1] if re.match(r"\w", part)), "")
 
 
@@ -129,7 +130,7 @@ def _checked(text: str, what: str) -> str:
 
 
 def _seen_from(folder: Path, path: str) -> str:
-    """A relative path stays relative, so that the job can move together with its files."""
+    """Return `path` as a job in `folder` names it. It stays relative, so the job can move with its files."""
     if expanded(path).is_absolute():
         return path
     target, start = Path(os.path.normpath(Path.cwd() / path)), Path(os.path.normpath(folder.absolute()))

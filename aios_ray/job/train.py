@@ -11,6 +11,8 @@ ExportDtype = Literal["bf16", "fp16", "fp32"]
 
 
 class LoraSettings(Section):
+    """The shape of the LoRA adapters."""
+
     rank: int = Field(16, ge=1, le=4096)
     """The rank of each adapter."""
     alpha: int | None = Field(None, gt=0)
@@ -22,6 +24,8 @@ class LoraSettings(Section):
 
 
 class ModelSettings(Section):
+    """The model that training starts from."""
+
     name_or_path: NameOrLocation
     """A name on the Hugging Face Hub, a folder, or an earlier run's model URI."""
     revision: str = "main"
@@ -36,7 +40,7 @@ class TrainSettings(Section):
     """How the model is trained."""
 
     workers: int = Field(1, ge=1, le=65536)
-    """One per GPU; CPU processes where there is none."""
+    """The number of training processes: one for each GPU, or CPU processes where there is no GPU."""
     min_workers: int | None = Field(None, ge=1)
     """The fewest workers to go on with when not all can be had. By default the first start needs all of
     `workers`, and a restart or a resume takes as few as the model fits on."""
@@ -57,7 +61,7 @@ class TrainSettings(Section):
     packing: bool = True
     """Fill each sequence with several whole rows. Without it, a sequence is one row."""
     seed: int = Field(42, ge=0, lt=1 << 63)
-    """Decides the order of the rows, dropout, and how adapters start."""
+    """The seed of the rows' order, of dropout, and of the adapters' first weights."""
 
     learning_rate: float = Field(2e-5, ge=0)
     """AdamW's rate at the end of the warm-up."""
@@ -121,7 +125,7 @@ class TrainSettings(Section):
     """The type of the exported weights. `auto` is the precision that was computed in."""
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _no_conflicts(self) -> Self:
         if self.global_batch_sequences < self.workers:
             raise ValueError(
                 f"global_batch_sequences is {self.global_batch_sequences}, fewer than the {self.workers} "

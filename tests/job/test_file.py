@@ -3,7 +3,7 @@ import json
 import pytest
 
 from aios_ray.errors import UsageError
-from aios_ray.job import load_job
+from aios_ray.job import Source, load_job
 from aios_ray.job.file import dotted, settings_of
 from aios_ray.storage import open_storage
 
@@ -143,6 +143,22 @@ def test_as_people_save_it(load, saved):
 def test_mistakes_name_the_place_and_the_way_out(load, text, overrides, message):
     with pytest.raises(UsageError, match=message):
         load(text, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("second", "right"),
+    [
+        ("instruction", "prompt"),
+        ("question", "prompt"),
+        ("output", "completion"),
+        ("answer", "completion"),
+        ("conversations", "messages"),
+    ],
+)
+def test_a_second_spelling_is_refused_in_a_job_but_loads_from_a_manifest(load, second, right):
+    with pytest.raises(UsageError, match=f"line 6: .*'{second}' .* Write `{right}` instead"):
+        load(JOB + f"      columns: {{{second}: mine}}\n")
+    assert Source.model_validate({"path": "/a", "columns": {second: "mine"}}).columns == {right: "mine"}
 
 
 def test_a_missing_file(tmp_path):
