@@ -23,8 +23,8 @@ JOB = {"model": {"name_or_path": SMOLLM2}, "data": {"sources": ["chat.jsonl"]}}
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 COMMAND = re.compile(r"(?:^|&& |-- |bin/)aios (.*)|-m aios_ray (.*)")
-NOT_HERE = re.compile(r"\baios (submit|jobs|--\w+-completion)\b|\b(s3|gs|az|hf)://|^(torchrun|ray) ")
-"""It needs a cluster, a bucket, the Hub or GPUs, or would change the user's shell."""
+ONLY_PARSED = re.compile(r"\baios (submit|jobs|--\w+-completion)\b|\b(s3|gs|az|hf)://|^(torchrun|ray) ")
+"""Matches a command that needs a cluster, a bucket, the Hub or GPUs, or would change the user's shell."""
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -43,11 +43,12 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def reader_s_folder(isolated, model, tmp_path, monkeypatch):
-    """The files that the docs name. A folder wins over a name on the Hub, so commands run as written."""
+def working_folder(isolated, model, tmp_path, monkeypatch):
+    """Make the files that the docs name. A folder wins over a name on the Hub, so commands run as written."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for folder in (tmp_path, tmp_path / "examples"):
         shutil.copytree(model, folder / SMOLLM2)
+    shutil.copy(ROOT / "examples/ships_log.jsonl", tmp_path)
     write_jsonl(tmp_path / "chat.jsonl", conversations(200))
     (tmp_path / "tinystories").mkdir()
     (tmp_path / "tinystories/stories.txt").write_text("A red horse.\nA blue river.\n")
@@ -56,7 +57,7 @@ def reader_s_folder(isolated, model, tmp_path, monkeypatch):
 
 
 def parsed(arguments):
-    """The command's parameters, from the real parser."""
+    """Return a command's parameters, as the real parser reads them."""
     command, context = AIOS, None
     while hasattr(command, "commands"):
         context = command.make_context("aios", list(arguments), context)
@@ -76,7 +77,7 @@ def follow_command(line, text):
         if job_file == "job.yaml" or "://" in job_file:
             job_file = "job.yaml" if Path("job.yaml").exists() else save_job("job.yaml", "")
         load_job(job_file, parameters["overrides"] or [])
-    if not NOT_HERE.search(line.partition(" #")[0]):
+    if not ONLY_PARSED.search(line.partition(" #")[0]):
         with as_the_only_worker():  # More workers would each take seconds to import torch.
             printed = aios(*arguments, *["train.workers=1"] * (arguments[0] == "train"))
         assert printed
@@ -85,14 +86,14 @@ def follow_command(line, text):
 
 
 def save_job(name, text):
-    """A block may show a part of a job only."""
+    """Write a job file from a YAML block, and add the model or the data if the block shows none."""
     missing = {section: JOB[section] for section in JOB.keys() - (yaml.safe_load(text) or {}).keys()}
     Path(name).write_text(text + (yaml.safe_dump(missing) if missing else ""), encoding="utf-8")
     return name
 
 
 def follow_python(code):
-    """With a dataset of this test in place of the one in the reader's bucket."""
+    """Run a Python block, with a dataset of this test in place of the one in the reader's bucket."""
     key = aios_json("prepare", save_job("python.yaml", ""))["key"]
     exec(re.sub(r'"s3://[^"]*"', '"storage"', re.sub(r'"[0-9a-f]{8,}"', f'"{key}"', code)), {})
 
@@ -100,7 +101,7 @@ def follow_python(code):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: str(page.relative_to(ROOT))
 )
-def test_a_reader_can_follow_the_page(page, reader_s_folder):
+def test_a_reader_can_follow_the_page(page, working_folder):
     for language, text in blocks(page):
         if language == "yaml":
             named = re.match(r"# (\S+\.yaml)\n", text)
