@@ -1,4 +1,7 @@
-"""The names that other programs are written against. Each has a line in public_surface.txt, and stays."""
+"""public_surface.txt lists the names that programs may rely on: those that the user docs show, and no others.
+
+Each test takes one kind of name, and compares what is listed, what the product has, and what the docs show.
+"""
 
 import inspect
 import json
@@ -22,54 +25,95 @@ from tests.support import ROOT, write_jsonl
 from tests.support.models import conversations, tiny_model
 
 LIST = Path(__file__).with_name("public_surface.txt")
-OF_A_DATASET = ["__getitem__", "__iter__", "__len__", "statistics", "tokenizer_folder"]
-"""What `open_dataset` returns has other members, which are for this package alone."""
+NOT_USER_DOCS = {"architecture", "benchmarks", "testing"}
+PAGES = {page.stem: page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md")}
+USER_DOCS = "\n".join(text for name, text in PAGES.items() if name not in NOT_USER_DOCS)
+ONLY_ON_A_GPU = {"metrics.jsonl: mfu"}
 
 
-def check(kind, names):
-    present = {f"{kind} {name}" for name in names}
-    listed = {line for line in LIST.read_text(encoding="utf-8").splitlines() if line.startswith(f"{kind} ")}
-    gone, new = ("\n".join(sorted(lines)) for lines in (listed - present, present - listed))
-    problems = [f"These are released, and must stay:\n{gone}"] * bool(gone)
-    problems += [f"These are new. Name them with care, and add them to {LIST.name}:\n{new}"] * bool(new)
-    if problems:
-        pytest.fail("\n".join(problems), pytrace=False)
+def check(kind, present, shown, may_be_internal=False):
+    """Hold the list to the product and the docs. Unless names `may_be_internal`, each must be documented."""
+    present, shown = set(present), set(shown)
+    lines = LIST.read_text(encoding="utf-8").splitlines()
+    listed = {line.removeprefix(f"{kind} ") for line in lines if line.startswith(f"{kind} ")}
+    faults = {
+        "These are promised, but the product lacks them. See docs/compatibility.md": listed - present,
+        "These are listed, but no user doc shows them": listed - shown,
+        f"The docs show these, so add them to {LIST.name}": shown - listed,
+        "Users can see these, so document and list them": set() if may_be_internal else present - listed,
+    }
+    report = [
+        "\n".join([f"{fault}:", *sorted(f"{kind} {name}" for name in names)])
+        for fault, names in faults.items()
+        if names
+    ]
+    if report:
+        pytest.fail("\n".join(report), pytrace=False)
+
+
+def code_in(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+def table_rows(page):
+    """Yield the heading above each table row, the code in the row's first cell, and the row."""
+    heading = ""
+    for line in PAGES[page].splitlines():
+        if line.startswith("#"):
+            heading = line.lstrip("# ")
+        elif line.startswith("| `"):
+            yield heading, code_in(line.split(" | ")[0]), line
 
 
 def test_python():
-    def names():
-        for module in (aios_ray, dataset_transformation):
-            for name in module.__all__:
-                yield from with_arguments(f"{module.__name__}.{name}", getattr(module, name))
-        yield from (f"aios_ray.open_dataset().{name}" for name in OF_A_DATASET if hasattr(Dataset, name))
-        for name in vars(dataset_transformation.TokenizerConfig):
-            if (
-                not name.startswith("_")
-                and name not in dataset_transformation.TokenizerConfig.__annotations__
-            ):
-                yield f"{dataset_transformation.__name__}.TokenizerConfig().{name}"
+    """A function or a dataclass is listed and shown with its arguments and their defaults."""
 
-    def with_arguments(name, value):
-        yield name
-        if inspect.isfunction(value) or hasattr(value, "__dataclass_fields__"):
-            for position, argument in enumerate(inspect.signature(value).parameters.values(), 1):
-                optional = "" if argument.default is argument.empty else f"={argument.default!r}"
-                yield f"{name} {position:2} {argument.name}{optional}"
+    def signature(value):
+        if not (inspect.isfunction(value) or hasattr(value, "__dataclass_fields__")):
+            return ""
+        arguments = inspect.signature(value).parameters.values()
+        return f"({', '.join(str(argument.replace(annotation=argument.empty)) for argument in arguments)})"
 
-    check("python", names())
+    docs = " ".join(USER_DOCS.replace('"', "'").split()).replace("( ", "(")
+    present, shown = set(), set()
+    for module in (aios_ray, dataset_transformation):
+        for name in module.__all__:
+            spelling = name + signature(getattr(module, name))
+            present.add(f"{module.__name__}.{spelling}")
+            if re.search(rf"\b{re.escape(spelling)}(?!\w)", docs):
+                shown.add(f"{module.__name__}.{spelling}")
+    check("python", present, shown)
+
+
+def test_members_of_python_objects():
+    operators = {"len(dataset)": "__len__", "iter(dataset)": "__iter__", "dataset[index]": "__getitem__"}
+    present = {f"dataset.{name}" for name in dir(Dataset)}
+    present |= {f"tc.{name}" for name in dir(dataset_transformation.TokenizerConfig)}
+    code = code_in(PAGES["python"].rpartition("```")[2])
+    shown = {f"dataset.{operators[text]}" for text in code if text in operators}
+    shown |= set(re.findall(r"`((?:dataset|tc)\.\w+)(?:\(\))?`", USER_DOCS))
+    check("member", present, shown, may_be_internal=True)
 
 
 def test_commands():
-    def names(path, command):
-        yield path
-        arguments = [p for p in command.params if p.param_type_name == "argument"]
-        yield from (f"{path} argument {position}" for position, _ in enumerate(arguments, 1))
-        yield from (f"{path} {flag}" for p in command.params if p not in arguments for flag in p.opts)
+    """A flag is shown if a mention of its command has it. test_docs.py checks that each mention parses."""
+    mentions = [
+        mention.replace("[", " ").replace("]", " ") for mention in re.findall(r"`(aios [^`]+)`", USER_DOCS)
+    ]
+    mentions += re.findall(r"^aios .*", USER_DOCS, re.MULTILINE)
+    present, shown = set(), set()
+
+    def visit(path, command):
+        words = {word for text in mentions if f"{text} ".startswith(f"{path} ") for word in text.split()}
+        flags = [flag for option in command.params for flag in option.opts if flag.startswith("-")]
+        present.update([path, *(f"{path} {flag}" for flag in flags)])
+        shown.update([path] if words else [], (f"{path} {flag}" for flag in flags if flag in words))
         for name, inner in getattr(command, "commands", {}).items():
             if not inner.hidden:
-                yield from names(f"{path} {name}", inner)
+                visit(f"{path} {name}", inner)
 
-    check("command", names("aios", typer.main.get_command(app)))
+    visit("aios", typer.main.get_command(app))
+    check("command", present, shown)
 
 
 def test_settings():
@@ -77,36 +121,45 @@ def test_settings():
         for inner in typing.get_args(annotation):
             yield from [inner] if isinstance(inner, str) else choices(inner)
 
-    def names():
-        for place, field in settings_of():
-            yield dotted(place)
-            yield from (f"{dotted(place)} {choice}" for choice in choices(field.annotation))
-        yield from (f"tokenizer.chat_template {name}" for name in dataset_transformation.CHAT_TEMPLATES)
-
-    check("setting", names())
+    present, shown = set(), set()
+    for setting, field in settings_of():
+        if field.description:
+            present |= {dotted(setting), *(f"{dotted(setting)} {word}" for word in choices(field.annotation))}
+    for heading, [name], row in table_rows("settings"):
+        setting = ".".join([*code_in(heading), name]).replace("[]", ".0")
+        shown |= {setting} | present & {f"{setting} {word}" for word in code_in(row)}
+    for template in dataset_transformation.CHAT_TEMPLATES:
+        present.add(f"tokenizer.chat_template {template}")
+        if f"`{template}`" in USER_DOCS:
+            shown.add(f"tokenizer.chat_template {template}")
+    check("setting", present, shown)
 
 
 def test_chart_values():
-    def names(schema, above=""):
-        for name, inner in schema.get("properties", {}).items():
-            yield above + name
-            yield from names(inner, f"{above}{name}.")
+    def values(schema, above=""):
+        for name, inner in schema["properties"].items():
+            yield from values(inner, f"{above}{name}.") if inner.get("properties") else [above + name]
 
-    check("chart", names(json.loads((ROOT / "helm/aios-ray/values.schema.json").read_text())))
+    present = set(values(json.loads((ROOT / "helm/aios-ray/values.schema.json").read_text())))
+    present.remove("global")  # Helm passes it to every subchart, so the schema must admit it.
+    check("chart", present, [name for _, [name], _ in table_rows("chart-values")])
 
 
 def test_variables():
     code = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "aios_ray").rglob("*.py"))
-    check("variable", re.findall(r'"(AIOS_[A-Z_]+)"', code))
+    check("variable", re.findall(r'"(AIOS_[A-Z_]+)"', code), re.findall(r"\bAIOS_[A-Z_]+", USER_DOCS))
 
 
-def test_the_keys_of_results(isolated, tmp_path, monkeypatch):
-    """And of the objects in the lists that they print. A stand-in takes the place of a cluster."""
+def test_json_keys(isolated, tmp_path, monkeypatch):
+    """The keys of each result, and of the objects in its lists. A stand-in takes the place of a cluster."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("AIOS_STORAGE", str(tmp_path / "storage"))
     tiny_model(tmp_path / "tiny")
     write_jsonl(tmp_path / "data/chat.jsonl", conversations(20))
-    job, names = ["job.yaml", "name=run", "train.device=cpu", "data.sources.0.eval_rows=2"], []
+    job, present = (
+        ["job.yaml", "name=run", "train.device=cpu", "data.sources.0.eval_rows=2"],
+        {*ONLY_ON_A_GPU},
+    )
 
     def keys(result, above):
         for key, value in result.items():
@@ -116,7 +169,7 @@ def test_the_keys_of_results(isolated, tmp_path, monkeypatch):
 
     def run(command, *arguments):
         result = aios_json(*command.split(), *arguments)
-        names.extend(keys(result, f"{command}: "))
+        present.update(keys(result, f"{command}: "))
         return result
 
     run("init", "data", "--model", "tiny")
@@ -126,7 +179,7 @@ def test_the_keys_of_results(isolated, tmp_path, monkeypatch):
     run("inspect", *job, "--step", "1")
     with as_the_only_worker():
         metrics = Path(run("train", *job)["metrics"])
-    names.extend(keys(json.loads(metrics.read_text().splitlines()[0]), "metrics.jsonl: "))
+    present.update(keys(json.loads(metrics.read_text().splitlines()[0]), "metrics.jsonl: "))
     for command in ("runs ls", "cache ls", "cache verify", "cache gc"):
         run(command)
     for command in ("runs show", "runs export", "runs rm"):
@@ -148,4 +201,18 @@ def test_the_keys_of_results(isolated, tmp_path, monkeypatch):
         run("jobs ls")
         for command in ("jobs status", "jobs cancel"):
             run(command, "a")
-    check("json", names)
+    check("json", present, documented_keys(present), may_be_internal=True)
+
+
+def documented_keys(present):
+    """Yield the keys in the docs' tables as the list spells them: with `rows[].` before a nested key."""
+    tables = [(code_in(heading), keys) for heading, keys, _ in table_rows("commands")]
+    tables += [(["metrics.jsonl"], keys) for heading, keys, _ in table_rows("runs") if heading == "Metrics"]
+    for commands, keys in tables:
+        for command in commands:
+            for key in keys:
+                found = [name for name in present if re.fullmatch(rf"{command}: (\w+\[]\.)?{key}", name)]
+                yield from found or [f"{command}: {key}"]
+    for name in present:
+        if name.startswith(("submit", "jobs")) and f"`{re.split('[ .]', name)[-1]}`" in PAGES["kubernetes"]:
+            yield name
