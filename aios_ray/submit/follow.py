@@ -19,7 +19,7 @@ from aios_ray.submit.payload import PROGRAM
 POLL_SECONDS = 2.0
 PENDING_POLL_SECONDS = 10.0
 PATIENCE_SECONDS = 900.0
-"""For a cluster that does not answer or is gone, and for a job that the operator does not move on."""
+"""How long to wait for a cluster that is unreachable or gone, or for a job that does not advance."""
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _RAY_CHATTER = re.compile(
@@ -43,7 +43,7 @@ def readable(lines: Iterable[str]) -> list[str]:
 
 
 def follow(jobs: Jobs, name: str, show: Callable[[str], None]) -> JobStatus:
-    """Pass the log to `show`, and note each change of state. Returns only if the job has succeeded."""
+    """Follow a job to its end, passing its log to `show`. Raises an error unless the job succeeds."""
     try:
         follower = _Follower(jobs, name, show)
         status = follower.until_ended()
@@ -82,14 +82,14 @@ def whole_log(jobs: Jobs, name: str, storage: str | None, stored: bool) -> list[
 
 
 class _Follower:
-    """Polls one job, shows what is new, and gives up on one that cannot move on."""
+    """The polling loop of one job. It shows what is new, and gives up if the job is stuck."""
 
     def __init__(self, jobs: Jobs, name: str, show: Callable[[str], None]) -> None:
         self.recent_lines: deque[str] = deque(maxlen=50)
         self._jobs, self._name, self._show, self._new_lines = jobs, name, show, jobs.log(name)
         self._state = ""
         self._reasons: list[PendingReason] = []
-        self._state_since = self._passable_at = time.monotonic()
+        self._state_since = self._last_unblocked_at = time.monotonic()
         self._next_reasons_at = 0.0
 
     def until_ended(self) -> JobStatus:
@@ -131,7 +131,7 @@ class _Follower:
                 console.note(f"Waiting: {reason.text}")
             self._reasons, self._next_reasons_at = found, now + PENDING_POLL_SECONDS
         if not any(reason.is_lasting for reason in self._reasons):
-            self._passable_at = now
+            self._last_unblocked_at = now
 
     def _check_not_stuck(self, status: JobStatus, now: float) -> None:
         overdue = now - self._state_since - PATIENCE_SECONDS
@@ -141,7 +141,7 @@ class _Follower:
             )
         # KubeRay's deadline ends once the submitter is made, and it misses a cluster that is gone.
         late = status.state == "starting" and overdue > (status.start_deadline_seconds or inf)
-        if late or now - self._passable_at > PATIENCE_SECONDS:
+        if late or now - self._last_unblocked_at > PATIENCE_SECONDS:
             raise AiosError(
                 " ".join([f"The job {self._name} is stuck.", *sorted(r.text for r in self._reasons)])
                 + f" To end it: aios jobs cancel {self._name} {self._jobs.options}"

@@ -13,11 +13,13 @@ State = Literal[
 
 
 class ClusterUnreachable(AiosError):
-    """A failure to reach the cluster that may pass."""
+    """A failure to reach the cluster, which may be transient."""
 
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A submitted job as one poll finds it."""
+
     name: str
     state: State
     created: str
@@ -27,9 +29,9 @@ class JobStatus:
     storage: str | None = None
     message: str = ""
     may_still_run: bool = False
-    """It counts as failed, but nothing has stopped its Ray job."""
+    """Whether the job counts as failed although nothing has stopped its Ray job."""
     start_deadline_seconds: int | None = None
-    """How long it may take to start."""
+    """How long the job may take to start."""
 
     @property
     def ended(self) -> bool:
@@ -45,7 +47,7 @@ class PendingReason(NamedTuple):
 
     text: str
     is_lasting: bool = False
-    """Whether it cannot pass by itself."""
+    """Whether the reason lasts until someone acts."""
 
 
 class Jobs(Protocol):
@@ -53,7 +55,7 @@ class Jobs(Protocol):
 
     where: str
     options: str
-    """What `aios jobs` needs on its command line to find them."""
+    """What `aios jobs` needs on its command line to find these jobs."""
 
     def create(self, manifest: dict[str, Any]) -> None: ...
 

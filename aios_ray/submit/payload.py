@@ -9,25 +9,25 @@ from aios_ray.errors import UsageError, refuse_newer
 
 FORMAT = 1
 PROGRAM = "exec aios run-submitted"
-"""Without `exec`, stopping a job that is just starting may end only Ray's shell, and the job runs on."""
+"""The start of every entrypoint. Without `exec`, stopping a starting job may end only Ray's shell."""
 MAX_ENTRYPOINT_BYTES = 100_000
-"""Linux takes at most 128 KiB in one argument, and KubeRay's whole script is one."""
+"""The longest entrypoint: Linux takes 128 KiB in one argument, and KubeRay's whole script is one."""
 
 Command = Literal["prepare", "train"]
 
 
 class JobPayload(msgspec.Struct, frozen=True):
-    """All that the cluster is told. The chart's job.yaml writes one too."""
+    """All that the cluster is told of one job. The chart's job.yaml writes one too."""
 
     version: str
-    """Of the aios-ray that the job was written for."""
+    """The version of aios-ray that the job was written for."""
     name: str
     run: str
     command: Command
     job: str
     """The text of a job file."""
     storage: str | None = None
-    """None for the head's own default."""
+    """The storage's location, or None for the head's own default."""
     restart: bool = False
     uploads: dict[str, int] = {}
     """The folders of the storage that the job reads, and how many files each must hold."""

@@ -32,6 +32,8 @@ _SECONDS_TO_SAVE = 600
 
 
 class RayJobs:
+    """The `Jobs` of one Ray head, reached at its dashboard's address."""
+
     def __init__(self, address: str) -> None:
         address = (address if "://" in address else f"http://{address}").rstrip("/")
         parts = urlsplit(address)
@@ -78,7 +80,7 @@ class RayJobs:
         return _status(job) if job and _is_ours(job) else None
 
     def pending_reasons(self, name: str) -> list[PendingReason]:
-        """Return none: Ray gives only its message, and a running job says what it waits for."""
+        """Return no pending reasons: Ray gives only its message, and a running job says what it waits for."""
         return []
 
     def log(self, name: str) -> Callable[[], list[str]]:
@@ -101,7 +103,7 @@ class RayJobs:
         return Site(storage or os.environ.get("AIOS_STORAGE"))
 
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
-        """Return the answer, or None if there is no such thing."""
+        """Call the Jobs API, and return its JSON, or None for a 404."""
         try:
             response = self._client.request(method, f"{self._address}/api/{path}", json=body)
         except httpx2.TransportError as error:

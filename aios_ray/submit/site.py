@@ -12,11 +12,11 @@ class Site:
     """What the cluster's nodes see."""
 
     storage: str | None
-    """None if it is not known from here."""
+    """The storage's location, or None if it is not known on this machine."""
     mounts: tuple[str, ...] = ()
-    """Paths under these are the cluster's own."""
+    """The mount points of the cluster's volumes. Paths under them are the cluster's own."""
     endpoint: str | None = None
-    """Of the S3 server, if it is not Amazon's."""
+    """The URL of the S3 server, if it is not Amazon's."""
 
     def sees(self, location: str) -> bool:
         """Tell whether the nodes can read `location`: a URI, a mounted path, or a name on the Hub."""

@@ -39,10 +39,11 @@ class Submission:
     site: Site
     uploads: list[Upload]
     payloads: list[JobPayload]
-    """The last one trains. For a queue, one before it prepares."""
+    """The last payload trains. For a queue, one before it prepares the data."""
     manifests: list[dict[str, Any]]
 
     def start(self) -> None:
+        """Upload the files and create the jobs. A job that prepares is followed to its end first."""
         for upload in self.uploads:
             assert self.site.storage
             send(upload, self.site.storage)
@@ -57,20 +58,21 @@ class Submission:
 
 
 def to_kubernetes(job: Job, restart: bool = False, upload: bool = True) -> Submission:
+    """Check a job against the namespace's shared cluster, and return its submission as RayJobs."""
     from aios_ray.submit.kubernetes import api as resources
     from aios_ray.submit.kubernetes.cluster import check_version, find_cluster
     from aios_ray.submit.kubernetes.jobs import KubeRayJobs
     from aios_ray.submit.kubernetes.manifest import ray_job
 
     _check_model(job)
-    wish = job.cluster
-    api = resources.Api(wish.context, wish.namespace)
+    requested = job.cluster
+    api = resources.Api(requested.context, requested.namespace)
     api.require(resources.PERMISSIONS)
-    jobs, cluster = KubeRayJobs(api), find_cluster(api, wish.name)
-    check_version(api, cluster, runs_there=bool(wish.queue) or not wish.dedicated)
+    jobs, cluster = KubeRayJobs(api), find_cluster(api, requested.name)
+    check_version(api, cluster, runs_there=bool(requested.queue) or not requested.dedicated)
     placement = cluster.place(job.train)
-    if wish.queue:
-        _check_queue(api, wish.queue)
+    if requested.queue:
+        _check_queue(api, requested.queue)
 
     site = cluster.site
     if "storage" in job.model_fields_set:
@@ -85,15 +87,16 @@ def to_kubernetes(job: Job, restart: bool = False, upload: bool = True) -> Submi
 
     # The spec has settled this, so the job need not ask the autoscaler.
     settings.setdefault("train", {})["device"] = "cuda" if placement.on_gpus else "cpu"
-    commands: list[Command] = ["prepare", "train"] if wish.queue else ["train"]
+    commands: list[Command] = ["prepare", "train"] if requested.queue else ["train"]
     payloads = [_payload(command, settings, uploads, restart) for command in commands]
-    manifests = [ray_job(payload, cluster, wish, placement) for payload in payloads]
+    manifests = [ray_job(payload, cluster, requested, placement) for payload in payloads]
     for manifest in manifests:
         api.create(resources.RAY_JOBS, manifest, dry_run=True)
     return Submission(jobs, site, uploads, payloads, manifests)
 
 
 def to_ray(job: Job, address: str, restart: bool = False, upload: bool = True) -> Submission:
+    """Check a job against the Ray head at `address`, and return its submission to Ray's Jobs API."""
     from aios_ray.submit.ray_jobs import RayJobs
 
     _check_model(job)
@@ -170,16 +173,16 @@ def _check_not_running(jobs: Jobs, run: str, site: Site) -> None:
             )
     leased = threading.Event()
 
-    def look() -> None:
+    def check_lease() -> None:
         with suppress(AiosError):
             if overview(Run(open_storage(str(site.storage)), run))["status"] == "running":
                 leased.set()
 
     # Those who upload nothing need no access to the storage, and should not wait for its time-outs.
     if not site.out_of_reach():
-        looking = threading.Thread(target=look, daemon=True)
-        looking.start()
-        looking.join(_LEASE_SECONDS)
+        checker = threading.Thread(target=check_lease, daemon=True)
+        checker.start()
+        checker.join(_LEASE_SECONDS)
     if leased.is_set():
         raise AiosError(
             f"The run {run} is already going: something is training it in {site.storage}. "

@@ -31,9 +31,11 @@ _PARALLEL_FILES = 8
 
 @dataclass(frozen=True)
 class Upload:
+    """The local files of one source, model, tokenizer or template, which go to one folder."""
+
     origin: str
     files: dict[str, File]
-    """By their keys in the folder."""
+    """The files, by their keys in the upload's folder."""
 
     @property
     def folder(self) -> str:

@@ -40,7 +40,7 @@ PERMISSIONS = [
     *((verb, RAY_CLUSTERS) for verb in ("get", "list")),
     *(("list", PODS), ("get", POD_LOGS), ("list", EVENTS)),
 ]
-"""What it takes to submit a job and follow it."""
+"""The permissions that it takes to submit a job and follow it."""
 
 
 class Api:

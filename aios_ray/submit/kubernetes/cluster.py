@@ -28,6 +28,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class SharedCluster:
+    """A RayCluster that the chart has installed, with its live spec."""
+
     namespace: str
     name: str
     spec: Object

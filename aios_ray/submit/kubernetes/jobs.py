@@ -28,10 +28,12 @@ _CURES = {
 _LOST_TOUCH = ("SubmissionFailed", "JobStatusCheckTimeoutExceeded")
 _MAY_STILL_RUN = "It may still be running on the cluster; `aios jobs cancel` stops it."
 _FAILURE_BANNER = re.compile(r"\sERR cli\.py:\d+ -- \S*-----")
-"""After it, `ray job logs` only repeats the end of the log."""
+"""The banner of a failed job, after which `ray job logs` only repeats the end of the log."""
 
 
 class KubeRayJobs:
+    """The `Jobs` of one namespace, each of which is a RayJob."""
+
     def __init__(self, api: Api) -> None:
         self.api = api
         self.where = f"in the namespace {api.namespace}"
@@ -81,7 +83,7 @@ def state_of(job: Object) -> State:
 
 
 def _status(job: Object) -> JobStatus:
-    notes, status = job["metadata"].get("annotations", {}), job.get("status", {})
+    annotations, status = job["metadata"].get("annotations", {}), job.get("status", {})
     spec, state = job["spec"], state_of(job)
     # When KubeRay loses touch with a job on a shared cluster, it calls it failed and leaves it running.
     lost_touch = status.get("reason") in _LOST_TOUCH or status.get("jobStatus") in ("PENDING", "RUNNING")
@@ -93,9 +95,9 @@ def _status(job: Object) -> JobStatus:
         state=state,
         created=job["metadata"]["creationTimestamp"],
         cluster=cluster_of(job),
-        run=notes.get("aios-ray/run"),
-        command=notes.get("aios-ray/command"),
-        storage=notes.get("aios-ray/storage"),
+        run=annotations.get("aios-ray/run"),
+        command=annotations.get("aios-ray/command"),
+        storage=annotations.get("aios-ray/storage"),
         message="\n".join(filter(None, [status.get("message"), *advice])).strip(),
         may_still_run=may_still_run,
         start_deadline_seconds=spec.get("preRunningDeadlineSeconds"),

@@ -11,7 +11,10 @@ from aios_ray.submit.payload import JobPayload
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 _SUBMITTER_RETRIES = 6
-"""The submitter only follows the log, but the job fails with it. Each retry also outlasts a lost head."""
+"""Retries of the submitter pod. It only follows the log, but the job fails with it.
+
+Each retry also outlasts a lost head.
+"""
 _LIKE_THE_HEAD = {
     *("serviceAccountName", "enableServiceLinks", "securityContext", "imagePullSecrets"),
     *("priorityClassName", "nodeSelector", "tolerations", "affinity"),
@@ -42,7 +45,7 @@ def ray_job(
             spec["suspend"] = True
             _fix_size(own, placement)
         spec |= {"shutdownAfterJobFinishes": True, "backoffLimit": settings.retries, "rayClusterSpec": own}
-    notes = {
+    annotations = {
         "aios-ray/run": payload.run,
         "aios-ray/command": payload.command,
         "aios-ray/storage": payload.storage,
@@ -54,7 +57,7 @@ def ray_job(
             "name": payload.name,
             "namespace": cluster.namespace,
             "labels": labels,
-            "annotations": notes,
+            "annotations": annotations,
         },
         "spec": spec,
     }

@@ -20,6 +20,7 @@ _STUCK = {
 
 
 def pending_reasons(api: Api, job: Object) -> list[PendingReason]:
+    """Return the distinct reasons why a RayJob, or a pod of its cluster, has not started."""
     found = dict.fromkeys(_reasons(api, job))
     return [reason if isinstance(reason, PendingReason) else PendingReason(reason) for reason in found]
 
@@ -34,7 +35,7 @@ def _reasons(api: Api, job: Object) -> Iterator[str | PendingReason]:
     if not job.get("status", {}).get("jobDeploymentStatus") and _age(job) > _OPERATOR_SECONDS:
         yield f"KubeRay's operator has not taken the job. Check that it runs and watches {api.namespace}."
     if job["spec"].get("suspend"):
-        yield _in_queue(api, job)
+        yield _queue_reason(api, job)
         return
     pods = api.items(PODS, labelSelector=f"job-name={name}")
     # While there is no submitter pod, only an event of its Job says why.
@@ -48,7 +49,7 @@ def _reasons(api: Api, job: Object) -> Iterator[str | PendingReason]:
         yield PendingReason(text, is_lasting=True)
     pending = [pod for pod in pods if pod.get("status", {}).get("phase") == "Pending"]
     for pod in pending:
-        yield from _of_pod(pod)
+        yield from _pod_reasons(pod)
     lacking |= {pod["metadata"]["name"] for pod in pending}
     for event in api.items(EVENTS, fieldSelector="type=Warning") if lacking else ():
         telling = event.get("reason", "").startswith(
@@ -58,7 +59,7 @@ def _reasons(api: Api, job: Object) -> Iterator[str | PendingReason]:
             yield f"{event['involvedObject'].get('kind')} {event['reason']}: {event.get('message')}"
 
 
-def _in_queue(api: Api, job: Object) -> str:
+def _queue_reason(api: Api, job: Object) -> str:
     queue = job["metadata"].get("labels", {}).get(QUEUE_LABEL)
     if not queue:
         return "The RayJob is suspended. Set its spec.suspend to false."
@@ -77,7 +78,7 @@ def _in_queue(api: Api, job: Object) -> str:
     return f"The job is in the queue {queue}."
 
 
-def _of_pod(pod: Object) -> Iterator[str]:
+def _pod_reasons(pod: Object) -> Iterator[str]:
     """Yield why a pod is pending. Pods of one group with the same trouble give the same line."""
     subject = f"A {pod['metadata'].get('labels', {}).get('aios-ray/role', 'Ray')} pod"
     if unplaced := _condition(pod, "PodScheduled", "False"):
