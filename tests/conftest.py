@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from aios_ray.tasks import GC_THRESHOLD
-from tests.support import need, servers
+from tests.support import need, servers, skips
 from tests.support.lab import Lab
 from tests.support.proxy import proxied
 
@@ -23,6 +23,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(skips)
     if config.option.markexpr != "gpu":  # The other tests count on CPU workers, and on their exact sums.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -17,18 +17,32 @@ T5 = "google-t5/t5-small"
 BERT = "google-bert/bert-base-uncased"
 TOKENIZERS = [SMOLLM2, OLMO2, GPT2, T5, BERT]
 
+OUTSIDE = ROOT.parent / "shared"
+"""Other people's files, which make some tests stricter. They are optional, and no part of the checkout."""
+_OUTSIDE_FOLDERS = {
+    "crds": "KubeRay 1.7.0's CRDs",
+    "data": "the GSM8K and LLaMA-Factory samples",
+    "reference": "open-instruct's results",
+}
+
 
 def need(present, reason):
-    """Skip the test unless `present`; on CI, where nothing may be missing, fail it."""
+    """Skip the test unless `present`; on CI, where nothing may be missing, fail it.
+
+    The run ends by printing `reason`, so it should say what to install or fetch.
+    """
+    __tracebackhide__ = True  # pytest then names the caller as the place of the skip.
     if not present:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def shared(name):
-    """A file of the public test data, which lies beside the checkout and is not part of it."""
-    path = ROOT.parent / "shared" / name
-    need(path.exists(), f"../shared/{name} is absent")
-    return path
+    """Return the path of an outside file, or skip the test if it is absent."""
+    folder = name.partition("/")[0]
+    missing = name if (OUTSIDE / folder).exists() else folder
+    cure = f"put {_OUTSIDE_FOLDERS[folder]} there for this stricter check"
+    need((OUTSIDE / name).exists(), f"../shared/{missing} is absent: {cure}")
+    return OUTSIDE / name
 
 
 def downloaded(name):
