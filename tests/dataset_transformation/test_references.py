@@ -1,4 +1,7 @@
-"""Our rows against those that open-instruct returned, through the pipeline and through its own API."""
+"""Our rows against those that open-instruct returned, through the pipeline and through its own API.
+
+These need the outside files. test_oracle.py makes the same kinds of call without them.
+"""
 
 import hashlib
 import json
@@ -10,6 +13,7 @@ from aios_ray.dataset_transformation import TokenizerConfig, get_cached_dataset_
 from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
+from tests.dataset_transformation import oracle
 from tests.support import downloaded, shared, write_job
 
 THROUGH_THE_PIPELINE = ["tulu_4096", "tulu_128", "olmo2_default", "smollm2_default"]
@@ -77,6 +81,16 @@ def test_open_instructs_api(name, storage, monkeypatch):
     assert json.dumps(statistics) == json.dumps(case["statistics"])
     assert [row["index"] for row in rows] == list(range(len(rows)))
     assert all(row["attention_mask"] == [1] * len(row["input_ids"]) for row in rows)
+
+
+@pytest.mark.parametrize("name", THROUGH_THE_PIPELINE + OTHERS)
+def test_the_oracle_gives_what_open_instruct_gave(name, monkeypatch):
+    case = reference(name)
+    monkeypatch.chdir(shared("data"))
+    rows, statistics = oracle.expected(case)
+    assert summaries(rows) == case["rows"]
+    assert list(rows[0]) == case["column_names"]
+    assert statistics == case["statistics"]["per_dataset_stats"]
 
 
 def test_simple_chat_keeps_every_row(tmp_path, storage):
