@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from aios_ray.cli.main import app
 from aios_ray.errors import AiosError
-from tests.support import shared, write_job
+from tests.support import write_job
 from tests.support.kubernetes import control_plane
 from tests.support.kubernetes.kubelet import kubelet as running_kubelet
 
@@ -15,7 +15,7 @@ REMOTE_JOB = {"model": {"name_or_path": "owner/model"}, "data": {"sources": ["hf
 
 
 def cli(*arguments, env=None, status=0):
-    """As `tests.support.aios`, but in this process, which saves importing the clients each time."""
+    """Run `aios` as `tests.support.aios` does, but in this process, to import the clients only once."""
     result = CliRunner().invoke(app, [str(argument) for argument in arguments], env=env)
     error = result.exception if isinstance(result.exception, AiosError) else None
     if result.exception and not error and not isinstance(result.exception, SystemExit):
@@ -25,7 +25,7 @@ def cli(*arguments, env=None, status=0):
 
 
 def remote_job(folder, **settings):
-    """A job file that names nothing on this machine."""
+    """Write a job file that names nothing on this machine."""
     return write_job(folder, **{**REMOTE_JOB, "storage": None, **settings})
 
 
@@ -42,8 +42,7 @@ def no_other_cluster(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def plane(isolated, no_other_cluster, tmp_path_factory):
-    """`plane.refusals` has what `aios submit` said while KubeRay, and then Kueue, was still missing."""
-    shared("crds")
+    """The control plane. Its `refusals` are what `aios submit` said before KubeRay and Kueue were there."""
     folder = tmp_path_factory.mktemp("plane")
     with control_plane.control_plane(folder) as plane:
         namespace = plane.namespace()
@@ -86,7 +85,7 @@ def installed(plane, minio):
 
 @pytest.fixture
 def team(installed, monkeypatch):
-    """That release without jobs, with this process logged in as that user."""
+    """The `installed` release without jobs, with this process logged in as its user."""
     monkeypatch.setenv("KUBECONFIG", installed.user["KUBECONFIG"])
     yield installed
     for kind in ("RayJob", "Pod", "Event", "Workload"):

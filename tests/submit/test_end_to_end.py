@@ -85,7 +85,7 @@ def world(plane, kubelet, minio, tmp_path_factory):
 
 
 def as_user(world, user, *arguments, status=0):
-    """In a process of its own, with that user's token and scratch folder."""
+    """Run `aios` in a process of its own, with that user's token and scratch folder."""
     env = {**world.users[user], "AIOS_SCRATCH": str(world.folder / f"{user}-scratch")}
     return aios(*arguments, env=env, status=status)
 

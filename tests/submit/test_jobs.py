@@ -40,7 +40,7 @@ def job(team, kubelet, tmp_path):
     return SimpleNamespace(name=name, namespace=namespace, report=report, add_pod=add_pod)
 
 
-def between_looks(monkeypatch, action):
+def between_polls(monkeypatch, action):
     monkeypatch.setattr(follow, "time", SimpleNamespace(monotonic=time.monotonic, sleep=action))
 
 
@@ -49,7 +49,7 @@ def status_of(name):
 
 
 class Relay:
-    """A way to the API server that can be cut."""
+    """A TCP relay to the API server, whose connections can be cut."""
 
     def __init__(self, port):
         self.listener, self.target = socket.create_server(("127.0.0.1", 0)), ("127.0.0.1", port)
@@ -136,7 +136,7 @@ def test_following_outlasts_a_lost_connection_and_a_retry_and_shows_each_line_on
     assert capsys.readouterr().err.count("Trying on") == 1
 
 
-def test_a_waiting_job_says_why(job, monkeypatch):
+def test_a_pending_job_gives_its_pending_reasons(job, monkeypatch):
     namespace = job.namespace
     assert status_of(job.name)["state"] == "new"
     monkeypatch.setattr(pending, "_OPERATOR_SECONDS", -5)
@@ -166,13 +166,13 @@ def test_a_waiting_job_says_why(job, monkeypatch):
         namespace.create("Event", {"metadata": {"name": name}, "lastTimestamp": f"{seen:%FT%TZ}", **event})
     try:
         waiting = status_of(job.name)["waiting"]
-        looks = count(1)
+        polls = count(1)
 
-        def fail_after_three_looks(_seconds):
-            if next(looks) == 3:
+        def fail_after_three_polls(_seconds):
+            if next(polls) == 3:
                 job.report("Failed", reason="PreRunningDeadlineExceeded")
 
-        between_looks(monkeypatch, fail_after_three_looks)
+        between_polls(monkeypatch, fail_after_three_polls)
         said = cli("jobs", "logs", job.name, "-f", status=1).stderr
     finally:
         namespace.set_status("RayCluster", "aios", conditions=None)
@@ -223,7 +223,7 @@ def test_waiting_ends_without_an_operator_and_when_the_job_is_deleted(job, monke
     with monkeypatch.context() as patch:
         patch.setattr(follow, "PATIENCE_SECONDS", 0.2)
         assert "No operator has taken" in cli("jobs", "logs", job.name, "-f", status=1).stderr
-    between_looks(monkeypatch, lambda _: job.namespace.delete("RayJob"))
+    between_polls(monkeypatch, lambda _: job.namespace.delete("RayJob"))
     assert "it was cancelled" in cli("jobs", "logs", job.name, "-f", status=1).stderr
 
 
@@ -270,11 +270,48 @@ def test_a_job_that_the_operator_lost_touch_with_can_be_cancelled(job):
     assert job.namespace.items("RayJob") == []
 
 
-@pytest.mark.parametrize(("outcome", "cluster"), [(None, "aios"), ("RUNNING", "gone")])
-def test_waiting_ends_in_states_that_the_operator_never_leaves(job, monkeypatch, outcome, cluster):
-    """A submitter that cannot start, and a cluster that was deleted."""
-    job.report("Running", outcome, rayClusterName=cluster)
-    monkeypatch.setattr(
-        follow, "time", SimpleNamespace(monotonic=count(0, 600).__next__, sleep=lambda _: None)
-    )
+@pytest.fixture
+def fast_clock(monkeypatch):
+    """Ten minutes pass between polls. The fixture's list holds a sleep for each poll that did not end."""
+    sleeps = []
+    clock = SimpleNamespace(monotonic=lambda: 600 * len(sleeps), sleep=sleeps.append)
+    monkeypatch.setattr(follow, "time", clock)
+    return sleeps
+
+
+def test_a_job_whose_submitter_never_starts_is_stuck_after_its_deadline(job, fast_clock):
+    job.report("Running", rayClusterName="aios")
     assert f"The job {job.name} is stuck." in cli("jobs", "logs", job.name, "-f", status=1).stderr
+    assert len(fast_clock) == 5  # The first poll after the deadline's 30 minutes and 15 more.
+
+
+@pytest.mark.parametrize("outcome", [None, "RUNNING"])
+def test_a_job_whose_shared_cluster_is_gone_is_stuck(team, plane, tmp_path, fast_clock, outcome):
+    namespace = plane.namespace()
+    namespace.helm("install", team.values)
+    user = namespace.login("user", "aios-submitter")
+    name = json.loads(cli("submit", remote_job(tmp_path), "--json", env=user).stdout)["name"]
+    namespace.set_status("RayJob", name, jobDeploymentStatus="Running", jobStatus=outcome)
+    namespace.delete("RayCluster", "aios")
+
+    reason = "The cluster aios does not exist. Install it again, or cancel the job."
+    assert json.loads(cli("jobs", "status", name, "--json", env=user).stdout)["waiting"] == [reason]
+    said = cli("jobs", "logs", name, "-f", env=user, status=1).stderr
+    assert f"The job {name} is stuck. {reason} To end it: aios jobs cancel {name}" in said
+    assert len(fast_clock) == 2  # The first poll after 15 minutes.
+
+
+def test_a_running_job_is_never_stuck_on_pods_that_may_yet_be_scheduled(job, monkeypatch):
+    job.report("Running", "RUNNING", rayClusterName="aios")
+    job.add_pod("gpu-1", {"ray.io/cluster": "aios", "aios-ray/role": "gpu"})
+    unplaced = {"type": "PodScheduled", "status": "False", "message": "Insufficient nvidia.com/gpu."}
+    job.namespace.set_status("Pod", "gpu-1", phase="Pending", conditions=[unplaced])
+    polls = count(1)
+
+    def succeed_after_three_polls(_seconds):
+        if next(polls) == 3:
+            job.report("Complete", "SUCCEEDED")
+
+    clock = SimpleNamespace(monotonic=count(0, 3600).__next__, sleep=succeed_after_three_polls)
+    monkeypatch.setattr(follow, "time", clock)
+    assert "A gpu pod is unschedulable" in cli("jobs", "logs", job.name, "-f").stderr

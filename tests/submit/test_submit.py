@@ -30,7 +30,7 @@ def dry_run(job, *overrides, env=None):
     return documents(cli("submit", job, *overrides, "--dry-run", env=env).stdout)
 
 
-def order_of(manifest):
+def payload_of(manifest):
     return JobPayload.decoded(manifest["spec"]["entrypoint"].split()[-1])
 
 
@@ -40,7 +40,7 @@ def sizes(manifest):
 
 
 def add_cluster(namespace, values, release="aios"):
-    """Returns the environment of an administrator."""
+    """Create the chart's RayCluster, and return the environment of an administrator."""
     values = {"storage": {"uri": "s3://bucket/aios", "endpoint": "http://minio:9000"}, **values}
     namespace.create("RayCluster", render(values, "-n", namespace.name, release=release)["RayCluster"])
     return {
@@ -54,8 +54,11 @@ def test_it_finds_cluster_and_storage_and_a_second_job_of_the_run_is_refused(tea
     created = team.namespace.get("RayJob", result["name"])
     rules.check_job(created)
     assert created["spec"]["clusterSelector"] == {"ray.io/cluster": "aios"}
-    assert (order_of(created).storage, result["model"]) == (team.storage, f"{team.storage}/runs/tutor/model")
-    assert "device: cuda" in order_of(created).job
+    assert (payload_of(created).storage, result["model"]) == (
+        team.storage,
+        f"{team.storage}/runs/tutor/model",
+    )
+    assert "device: cuda" in payload_of(created).job
 
     assert f"already going, as the job {result['name']}" in cli("submit", job, status=1).stderr
     cli("submit", job, "name=other")
@@ -77,7 +80,7 @@ def test_a_dry_run_changes_nothing_and_kubectl_accepts_what_it_prints(team, loca
     team.namespace.as_admin("kubectl", "create", "--validate=strict", "-f", "-", input=done.stdout)
     (created,) = team.namespace.items("RayJob")
     assert created["metadata"]["annotations"]["aios-ray/run"] == "no"
-    assert minio.env["AWS_SECRET_ACCESS_KEY"] not in done.stdout + order_of(created).job
+    assert minio.env["AWS_SECRET_ACCESS_KEY"] not in done.stdout + payload_of(created).job
 
 
 def test_a_dedicated_job_is_the_one_that_the_chart_would_make(team, job):
@@ -112,7 +115,7 @@ def test_a_queued_job_is_prepared_first_and_has_a_fixed_size(team, job, override
     for manifest in (prepare, train):
         rules.check_job(manifest)
         rules.check_pods(team.namespace, manifest)
-    assert [(o.command, o.restart) for o in map(order_of, (prepare, train))] == [
+    assert [(payload.command, payload.restart) for payload in map(payload_of, (prepare, train))] == [
         ("prepare", False),
         ("train", True),
     ]
@@ -171,7 +174,7 @@ def test_no_cluster_and_several(namespace, job):
     (manifest,) = dry_run(job, "cluster.name=two", env=admin)
     assert (
         manifest["spec"]["clusterSelector"] == {"ray.io/cluster": "two"}
-        and "device: cpu" in order_of(manifest).job
+        and "device: cpu" in payload_of(manifest).job
     )
 
 
@@ -219,15 +222,17 @@ def test_nothing_is_uploaded_to_a_storage_that_is_not_the_clusters(team, plane, 
     )
     assert "a volume at /mnt/only-there" in cli("submit", local_job, env=admin, status=2).stderr
     (manifest,) = dry_run(local_job, "data.sources.0=/mnt/only-there/raw", env=admin)
-    assert "path: /mnt/only-there/raw" in order_of(manifest).job and not order_of(manifest).uploads
+    assert "path: /mnt/only-there/raw" in payload_of(manifest).job and not payload_of(manifest).uploads
     (manifest,) = dry_run(local_job, "--no-upload", env=admin)
-    assert f"path: {local_job.parent / 'chat.jsonl'}" in order_of(manifest).job
+    assert f"path: {local_job.parent / 'chat.jsonl'}" in payload_of(manifest).job
 
 
 def test_a_jobs_own_storage_counts_unless_it_is_on_this_machine(team, job, s3):
-    assert order_of(dry_run(job, f"storage={s3}")[0]).storage == s3
+    assert payload_of(dry_run(job, f"storage={s3}")[0]).storage == s3
     done = cli("submit", job, "storage=./cache", "--dry-run")
-    assert "uses the cluster's" in done.stderr and order_of(documents(done.stdout)[0]).storage == team.storage
+    assert (
+        "uses the cluster's" in done.stderr and payload_of(documents(done.stdout)[0]).storage == team.storage
+    )
 
 
 def test_in_a_pod_it_uses_the_pods_credentials(team, plane, job, tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ from tests.support import aios, write_jsonl
 
 
 def moved(file, location, *overrides):
-    """The job as the cluster loads it."""
+    """Return the job as the cluster loads it."""
     changed, uploads = relocate(load_job(file, overrides), Site(location))
     for upload in uploads:
         send(upload, location)
@@ -151,14 +151,14 @@ def test_any_name_and_text_reach_the_cluster_as_they_are(tmp_path_factory, run, 
 
 def test_the_head_refuses_another_version_a_newer_format_and_expired_uploads(tmp_path):
     def said(status=1, **fields):
-        order = {
+        payload = {
             "version": on_head.version("aios-ray"),
             "name": "n",
             "run": "r",
             "command": "train",
             "job": "",
         }
-        text = json.dumps({**order, "storage": str(tmp_path), **fields})
+        text = json.dumps({**payload, "storage": str(tmp_path), **fields})
         return cli("run-submitted", base64.b64encode(text.encode()).decode(), status=status).stderr
 
     assert "the job is from 9.9.9" in said(version="9.9.9")
@@ -171,8 +171,8 @@ def test_the_head_refuses_another_version_a_newer_format_and_expired_uploads(tmp
 def test_a_retry_sets_only_the_old_run_aside(tmp_path, monkeypatch):
     storage, commands = open_storage(tmp_path), []
     monkeypatch.setattr(on_head, "_logged", lambda command, *_: commands.append(command))
-    order = JobPayload(on_head.version("aios-ray"), "name", "run", "train", "", storage.uri, restart=True)
-    for pin in (b"old", b"old", b"its own"):
-        storage.put("runs/run/run.json", pin)
-        on_head.run_payload(order)
+    payload = JobPayload(on_head.version("aios-ray"), "name", "run", "train", "", storage.uri, restart=True)
+    for run_spec in (b"old", b"old", b"its own"):
+        storage.put("runs/run/run.json", run_spec)
+        on_head.run_payload(payload)
     assert ["--restart" in command for command in commands] == [True, True, False]

@@ -22,7 +22,7 @@ def env_of(group):
 
 
 def scale(namespace, replicas):
-    """With the patches that Ray's autoscaler sends."""
+    """Scale the GPU group, with the patches that Ray's autoscaler sends."""
     changes = {"replicas": replicas, "scaleStrategy": {"workersToDelete": ["idle-pod"]}}
     patch = [
         {"op": "replace", "path": f"/spec/workerGroupSpecs/1/{k}", "value": v} for k, v in changes.items()
@@ -127,10 +127,10 @@ def test_users_text_stays_text(tmp_path, as_text):
         {**BUCKET, "job": job, "env": {"NOTE": HOSTILE, "BIG": 20000000, "TOKENIZERS_PARALLELISM": False}}
     )
     rules.check_job(objects["RayJob"])
-    order = JobPayload.decoded(objects["RayJob"]["spec"]["entrypoint"].split()[-1])
-    (tmp_path / "job.yaml").write_text(order.job)
+    payload = JobPayload.decoded(objects["RayJob"]["spec"]["entrypoint"].split()[-1])
+    (tmp_path / "job.yaml").write_text(payload.job)
     loaded = load_job(tmp_path / "job.yaml")
-    assert (loaded.tokenizer.template_args["note"], loaded.train.max_steps, order.run) == (
+    assert (loaded.tokenizer.template_args["note"], loaded.train.max_steps, payload.run) == (
         HOSTILE,
         2000000,
         "aios",

@@ -1,4 +1,4 @@
-"""A real etcd and kube-apiserver on loopback, with KubeRay's CRDs, and the programs that talk to them."""
+"""A real etcd and kube-apiserver on loopback, with the Ray CRDs, and the programs that talk to them."""
 
 import json
 import os
@@ -13,7 +13,8 @@ from pathlib import Path
 import httpx2
 from ruamel.yaml import YAML
 
-from tests.support import ROOT, need, shared
+from tests.support import OUTSIDE, ROOT, need
+from tests.support.kubernetes import crds
 from tests.support.servers import free_port, running, wait_until
 
 CHART = ROOT / "helm" / "aios-ray"
@@ -37,7 +38,7 @@ def program(name):
 
 
 def run(name, *arguments, status=0, input=None, env=None):
-    """What the program printed: its output if it succeeds, else its errors."""
+    """Run a program of .tools, and return its output if it succeeds, else its errors."""
     command = [program(name), *map(str, arguments)]
     done = subprocess.run(
         command, input=input, env={**os.environ, **(env or {})}, capture_output=True, text=True
@@ -51,7 +52,7 @@ def documents(text):
 
 
 def render(values, *arguments, release="aios"):
-    """The chart's objects by kind."""
+    """Return the chart's objects by kind."""
     text = run(
         "helm",
         "template",
@@ -88,7 +89,7 @@ class ControlPlane:
         return path
 
     def namespace(self):
-        """A new one that enforces Pod Security "restricted"."""
+        """Create a namespace that enforces Pod Security "restricted"."""
         name = f"team-{secrets.token_hex(3)}"
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         Namespace(self, None).create("Namespace", {"metadata": {"name": name, "labels": labels}})
@@ -96,15 +97,21 @@ class ControlPlane:
         namespace.create("ServiceAccount", {"metadata": {"name": "default"}})
         return namespace
 
-    def define(self, kind):
-        """A resource of another project, with any content allowed."""
-        group, version = _VERSIONS[kind].split("/")
-        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    def define(self, kind, schema=None, api_version=None):
+        """Install a CRD. With a `schema` it has the status subresource; without, it allows any content."""
+        group, version = (api_version or _VERSIONS[kind]).split("/")
+        served = {
+            "name": version,
+            "served": True,
+            "storage": True,
+            "schema": {"openAPIV3Schema": schema or crds.OPEN},
+            "subresources": {"status": {}} if schema else {},
+        }
         spec = {
             "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": f"{kind.lower()}s"},
-            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+            "versions": [served],
         }
         name, everywhere = f"{kind.lower()}s.{group}", Namespace(self, None)
         if not everywhere.get("CustomResourceDefinition", name):
@@ -114,7 +121,7 @@ class ControlPlane:
 
 @dataclass
 class Namespace:
-    """As its administrator sees it. With no name, the objects that are in none."""
+    """A namespace as its administrator sees it. With no name, it holds the cluster-scoped objects."""
 
     plane: ControlPlane
     name: str | None
@@ -141,12 +148,16 @@ class Namespace:
         return self.request("POST", kind, json=body, params={"fieldValidation": "Strict", **query})
 
     def patch(self, kind, name, change):
-        """A list is a JSON patch, and a dict is merged."""
+        """Patch an object. A list is a JSON patch, and a dict is merged."""
         flavour = "json" if isinstance(change, list) else "merge"
         options = {"headers": {"Content-Type": f"application/{flavour}-patch+json"}, "json": change}
         return self.request("PATCH", kind, name, params={"fieldValidation": "Strict"}, **options)
 
     def set_status(self, kind, name, **status):
+        if (
+            kind in crds.KINDS
+        ):  # Otherwise a test could pass with KubeRay's CRDs and fail with the minimal ones.
+            assert status.keys() <= crds.SCHEMAS[kind]["properties"]["status"]["properties"].keys()
         return self.patch(kind, f"{name}/status", {"status": status})
 
     def delete(self, kind, name=""):
@@ -164,7 +175,7 @@ class Namespace:
         return self.as_admin("helm", action, release, CHART, *arguments, "--values=-", **given)
 
     def token_of(self, account, role=None):
-        """Of a new ServiceAccount, which holds nothing but `role`."""
+        """Return the token of a new ServiceAccount, which holds nothing but `role`."""
         self.create("ServiceAccount", {"metadata": {"name": account}})
         if role:
             binding = {
@@ -178,17 +189,17 @@ class Namespace:
         ]
 
     def login(self, account, role=None):
-        """The environment of a user with such a token."""
+        """Return the environment of a user who is a new ServiceAccount with only `role`."""
         return {"KUBECONFIG": str(self.plane.kubeconfig(self.token_of(account, role), self.name))}
 
 
 @contextmanager
 def control_plane(folder):
-    """It has no KubeRay until `install_kuberay`."""
+    """Run etcd and an API server, which has no Ray CRDs until `install_kuberay`."""
     etcd, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
     token, key = secrets.token_hex(16), folder / "accounts.key"
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-    need(shutil.which("openssl"), "openssl is not installed")
+    need(shutil.which("openssl"), "openssl is not installed: install your system's package of it")
     subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
     store = [
         *(program("etcd"), f"--data-dir={folder / 'etcd'}", "--unsafe-no-fsync"),
@@ -230,8 +241,12 @@ def control_plane(folder):
 
 
 def install_kuberay(plane):
-    """Its definitions, that is. `stand_in.py` plays the operator."""
-    files = [f"--filename={shared(f'crds/ray.io_{kind}.yaml')}" for kind in ("rayclusters", "rayjobs")]
-    Namespace(plane, "default").as_admin("kubectl", "create", "--validate=false", *files)
-    for kind in ("RayCluster", "RayJob"):
+    """Install KubeRay's own CRDs if present, else the minimal ones. `stand_in.py` is the operator."""
+    for kind in crds.KINDS:
+        if (file := OUTSIDE / crds.kuberay_file(kind)).exists():
+            Namespace(plane, "default").as_admin(
+                "kubectl", "create", "--validate=false", f"--filename={file}"
+            )
+        else:
+            plane.define(kind, crds.SCHEMAS[kind])
         wait_until(lambda kind=kind: Namespace(plane, "default").request("GET", kind), kind)

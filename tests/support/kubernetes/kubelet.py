@@ -37,7 +37,7 @@ class Kubelet:
         return "".join(line for _, line in self.logs[pod])
 
     def start(self, namespace, name, template, labels, command, env):
-        """The process sees only the pod's own environment. Its /scratch is a folder of its own."""
+        """Run a pod's command as a process, with only the pod's environment and a /scratch of its own."""
         self.place(namespace, name, template, labels)
         home = self.folder / name
         home.mkdir()
@@ -84,7 +84,7 @@ def _environment(namespace, container):
 
 
 def _expanded(text, env):
-    """As Kubernetes treats `$(NAME)` and `$$`."""
+    """Expand `$(NAME)` and `$$` as Kubernetes does."""
     return re.sub(r"\$\$|\$\((\w+)\)", lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
 
 

@@ -53,7 +53,7 @@ def check_job(job):
 
 
 def pod_templates(item):
-    """Of any object, with the containers that the operator adds."""
+    """Yield the pod templates of any object, with the containers that the operator adds."""
     spec = item.get("spec", {})
     if item["kind"] == "Pod":
         yield {"metadata": {"labels": item["metadata"]["labels"]}, "spec": spec}
@@ -71,7 +71,7 @@ def pod_templates(item):
 
 
 def check_pods(namespace, item):
-    """The API server judges each as a Pod, which it does not do for a template inside a custom resource."""
+    """Have the API server validate each template as a Pod, which it does not do inside a custom resource."""
     for template in pod_templates(item):
         metadata = {**template["metadata"], "generateName": "trial-"}
         namespace.create("Pod", {"metadata": metadata, "spec": template["spec"]}, dryRun="All")

@@ -25,7 +25,7 @@ class Cluster:
     dashboard: str
     token: str
     pods: list
-    """The head first."""
+    """The names of the cluster's pods, the head first."""
 
     @property
     def auth(self):
@@ -132,7 +132,7 @@ class Operator:
         self._report(name, deployment, jobStatus=ended["status"], message=ended["message"], reason=reason)
 
     def _report(self, name, deployment, **more):
-        """A job may be deleted at any moment."""
+        """Set a RayJob's status, unless the job has been deleted meanwhile."""
         try:
             self.namespace.set_status("RayJob", name, jobDeploymentStatus=deployment, **more)
         except AssertionError:
@@ -142,7 +142,7 @@ class Operator:
 
 @contextmanager
 def operator(namespace, kubelet):
-    """For a namespace whose RayClusters exist already."""
+    """Run the stand-in operator in a namespace whose RayClusters exist already."""
     with ExitStack() as stack:
         stand_in = Operator(namespace, kubelet, stack)
         try:
