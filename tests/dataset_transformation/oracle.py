@@ -86,14 +86,19 @@ def _row(messages, encode, transform, max_seq_length):
     return {"input_ids": ids, "labels": labels, "attention_mask": [1] * len(ids)}
 
 
+@cache
 def _encoder(tokenizer_name_or_path, chat_template_name=None, add_bos=False):
-    """Return a function from messages to token ids."""
+    """Return a function from messages to token ids. It remembers them, as many calls share prefixes."""
     tokenizer = _tokenizer(tokenizer_name_or_path)
     template = _TEMPLATES[chat_template_name] if chat_template_name else tokenizer.chat_template
     template = "{{ bos_token }}" * add_bos + template
-    return lambda messages, **options: tokenizer.apply_chat_template(
-        messages, chat_template=template, return_dict=False, **options
-    )
+
+    @cache
+    def encode(messages_json, **options):
+        messages = json.loads(messages_json)
+        return tokenizer.apply_chat_template(messages, chat_template=template, return_dict=False, **options)
+
+    return lambda messages, **options: encode(json.dumps(messages), **options)
 
 
 @cache

@@ -12,7 +12,8 @@ from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from tests.dataset_transformation import oracle
-from tests.support import OLMO2, SMOLLM2, chat, downloaded, write_job, write_jsonl
+from tests.support import SMOLLM2, chat, downloaded, write_job, write_jsonl
+from tests.support.lab import save_tokenizer
 
 QUESTIONS = [
     "What is 12 * 34?",
@@ -31,10 +32,12 @@ ANSWERS = [
 ]
 SYSTEM = {"role": "system", "content": "Answer briefly."}
 
-TULU = {"tokenizer_name_or_path": OLMO2, "chat_template_name": "tulu", "add_bos": True}
+TINY = "tiny"
+"""A small byte-level BPE. A published tokenizer takes seconds to load for each kind of call."""
+TULU = {"tokenizer_name_or_path": TINY, "chat_template_name": "tulu", "add_bos": True}
 TRUNCATE = "sft_tulu_tokenize_and_truncate_v1"
 LAST_TURN = "last_turn_tulu_tokenize_and_truncate_v1"
-SHORT = 64
+SHORT = 160
 """It cuts some rows inside an answer, and leaves others with no answer at all."""
 
 
@@ -54,7 +57,7 @@ THROUGH_THE_PIPELINE = {
     "truncated": call(max_seq_length=SHORT),
     "last_turn": call(transform=LAST_TURN),
     "zephyr": call(TULU | {"chat_template_name": "zephyr"}),
-    "olmo2_default": call({"tokenizer_name_or_path": OLMO2}),
+    "own_template": call({"tokenizer_name_or_path": TINY}),
     "smollm2_default": call({"tokenizer_name_or_path": SMOLLM2}),
 }
 CALLS = THROUGH_THE_PIPELINE | {
@@ -78,8 +81,9 @@ def conversations(count, start=0):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """The data, and one storage for all calls, so that each tokenizer is resolved once."""
+    """The data, the tiny tokenizer, and one storage, so that each tokenizer is resolved once."""
     folder = tmp_path_factory.mktemp("oracle")
+    save_tokenizer(folder / TINY)
     write_jsonl(folder / "a.jsonl", conversations(30))
     write_jsonl(folder / "b.jsonl", conversations(20, start=100))
     return folder
@@ -90,7 +94,8 @@ def case(name, folder, monkeypatch):
     """The call of that name, with its tokenizer's folder, to be made beside the data."""
     monkeypatch.chdir(folder)
     config = CALLS[name]["tokenizer_config"]
-    path = str(downloaded(config["tokenizer_name_or_path"]))
+    tokenizer = config["tokenizer_name_or_path"]
+    path = str(folder / TINY if tokenizer == TINY else downloaded(tokenizer))
     return CALLS[name] | {"tokenizer_config": config | {"tokenizer_name_or_path": path}}
 
 

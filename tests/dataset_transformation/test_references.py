@@ -83,7 +83,7 @@ def test_open_instructs_api(name, storage, monkeypatch):
     assert all(row["attention_mask"] == [1] * len(row["input_ids"]) for row in rows)
 
 
-@pytest.mark.parametrize("name", THROUGH_THE_PIPELINE + OTHERS)
+@pytest.mark.parametrize("name", ["smollm2_default", "tulu_128", *OTHERS])
 def test_the_oracle_gives_what_open_instruct_gave(name, monkeypatch):
     case = reference(name)
     monkeypatch.chdir(shared("data"))
