@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transformers
 
-from aios_ray.job import load_job
+from aios_ray.job import load_job  # Internal. docs/python.md has what your programs may use.
 
 JOB = Path(__file__).with_name("demo.yaml")
 PROMPT = "Why is the sea salty?"
