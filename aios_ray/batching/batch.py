@@ -1,4 +1,4 @@
-"""Sequences with their tokens."""
+"""A batch: packed sequences of whole rows, with their tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,22 +16,23 @@ class Batch:
     """Rows laid end to end. Sequence `i` is the rows from `bounds[i]` up to `bounds[i + 1]`."""
 
     tokens: NDArray[np.uint32]
-    predicted: NDArray[np.bool_]
+    loss_mask: NDArray[np.bool_]
     """Whether each token is a label. A row's first token never is, so no label crosses a boundary."""
     lengths: NDArray[np.int64]
+    """The number of tokens in each row."""
     bounds: NDArray[np.int64]
 
     @classmethod
     def empty(cls, lengths: NDArray[np.int64], bounds: NDArray[np.int64]) -> "Batch":
-        """Room for rows of these lengths, to `fill`."""
+        """Return a batch of zeros with room for rows of these lengths, for `fill` to copy into."""
         total = int(lengths.sum())
         return cls(np.zeros(total, np.uint32), np.zeros(total, np.bool_), lengths, bounds)
 
     @classmethod
-    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
+    def concatenate(cls, batches: Sequence["Batch"]) -> "Batch":
         return cls(
             np.concatenate([batch.tokens for batch in batches]),
-            np.concatenate([batch.predicted for batch in batches]),
+            np.concatenate([batch.loss_mask for batch in batches]),
             np.concatenate([batch.lengths for batch in batches]),
             bounds_of(np.concatenate([np.diff(batch.bounds) for batch in batches])),
         )
@@ -47,19 +48,20 @@ class Batch:
 
     @property
     def labels(self) -> int:
-        return int(np.count_nonzero(self.predicted))
+        """The number of tokens that are trained."""
+        return int(np.count_nonzero(self.loss_mask))
 
-    def fill(self, places: NDArray[np.int64], rows: Rows, taken: NDArray[np.int64]) -> None:
-        """Copy the rows `taken` to the rows `places` of this batch."""
-        source = spans(rows.starts[taken], rows.lengths[taken])
-        target = spans(self.starts[places], self.lengths[places])
+    def fill(self, target_rows: NDArray[np.int64], rows: Rows, source_rows: NDArray[np.int64]) -> None:
+        """Copy the rows of `rows` at `source_rows` to the rows of this batch at `target_rows`."""
+        source = spans(rows.starts[source_rows], rows.lengths[source_rows])
+        target = spans(self.starts[target_rows], self.lengths[target_rows])
         self.tokens[target] = rows.tokens[source]
-        self.predicted[target] = rows.trained[source]
-        self.predicted[self.starts[places]] = False
+        self.loss_mask[target] = rows.trained[source]
+        self.loss_mask[self.starts[target_rows]] = False
 
-    def cut(self, start: int, stop: int) -> "Batch":
-        """The sequences from `start` up to `stop`."""
+    def slice_sequences(self, start: int, stop: int) -> "Batch":
+        """Return the sequences from `start` up to `stop`, as a view."""
         first, last = self.bounds[start], self.bounds[stop]
         span = slice(self.starts[first], self.starts[last])
         bounds = self.bounds[start : stop + 1] - first
-        return Batch(self.tokens[span], self.predicted[span], self.lengths[first:last], bounds)
+        return Batch(self.tokens[span], self.loss_mask[span], self.lengths[first:last], bounds)

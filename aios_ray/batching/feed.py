@@ -15,42 +15,44 @@ from aios_ray.cache.read.rows import Rows
 
 
 def batches(plan: Plan, first_step: int = 1) -> Generator[Batch, None, None]:
-    """The whole batch of each step from `first_step` on. At most two windows are in memory."""
+    """Yield the whole batch of each step from `first_step` on. At most two windows are in memory."""
     loads: dict[tuple[int, int], Future[Batch]] = {}
     with ThreadPoolExecutor(1, "feed") as reader:
-        for step in range(first_step, plan.layout.steps + 1):
+        for step in range(first_step, plan.steps + 1):
             parts = []
-            for epoch, window, start, stop in plan.stretches(step):
-                places = filter(None, [(epoch, window), plan.window_after(epoch, window)])
-                loads = {at: loads.get(at) or reader.submit(_load, plan.windows, *at) for at in places}
-                parts.append(loads[epoch, window].result().cut(start, stop))
-            yield Batch.joined(parts)
+            for epoch, window, start, stop in plan.window_slices(step):
+                needed = filter(None, [(epoch, window), plan.window_after(epoch, window)])
+                loads = {at: loads.get(at) or reader.submit(_load_window, plan.windows, *at) for at in needed}
+                parts.append(loads[epoch, window].result().slice_sequences(start, stop))
+            yield Batch.concatenate(parts)
 
 
-def held_out(dataset: Dataset) -> dict[str, Batch]:
-    """All rows of an eval split, packed, under the name of their source."""
+def load_eval_batches(dataset: Dataset) -> dict[str, Batch]:
+    """Return all rows of an eval split, packed into one batch for each source's name."""
     parts = defaultdict(list)
     for segment in dataset.segments:
         if segment.rows:
-            rows, each = dataset.load(segment), np.arange(segment.rows)
+            rows, all_rows = dataset.load(segment), np.arange(segment.rows)
             part = Batch.empty(rows.lengths, np.arange(segment.rows + 1))
-            part.fill(each, rows, each)
+            part.fill(all_rows, rows, all_rows)
             parts[dataset.source_names[segment.source]].append(part)
-    return {name: _packed(Batch.joined(found), dataset.max_seq_length) for name, found in parts.items()}
+    return {
+        name: _pack_batch(Batch.concatenate(found), dataset.max_seq_length) for name, found in parts.items()
+    }
 
 
-def _packed(loose: Batch, capacity: int) -> Batch:
-    order, bounds = pack(loose.lengths, capacity)
-    batch = Batch.empty(loose.lengths[order], bounds)
-    rows = Rows(loose.tokens, loose.predicted, loose.starts[:-1], loose.lengths)
+def _pack_batch(unpacked: Batch, capacity: int) -> Batch:
+    order, bounds = pack(unpacked.lengths, capacity)
+    batch = Batch.empty(unpacked.lengths[order], bounds)
+    rows = Rows(unpacked.tokens, unpacked.loss_mask, unpacked.starts[:-1], unpacked.lengths)
     batch.fill(np.arange(len(order)), rows, order)
     return batch
 
 
-def _load(windows: Windows, epoch: int, index: int) -> Batch:
+def _load_window(windows: Windows, epoch: int, index: int) -> Batch:
     window = windows.window(epoch, index)
     batch = Batch.empty(window.lengths, window.bounds)
     for origin, segment in enumerate(window.segments):
-        places = np.flatnonzero(window.origins == origin)
-        batch.fill(places, windows.dataset.load(segment), window.rows[places] - segment.first_row)
+        positions = np.flatnonzero(window.origins == origin)
+        batch.fill(positions, windows.dataset.load(segment), window.rows[positions] - segment.first_row)
     return batch

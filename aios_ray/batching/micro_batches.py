@@ -1,4 +1,9 @@
-"""Who computes which rows of a batch, and in which pass. This decides speed and memory, never the result."""
+"""Dividing a batch into micro-batches, and those among the ranks. This decides speed, never the result.
+
+A micro-batch is the input of one forward and backward pass. Its `input_ids` have the shape `[lines, tokens]`:
+either one line that packs many rows end to end, or a padded line for each row. Filler is rows without labels,
+which lengthen a line or stand in for a micro-batch that a rank would lack.
+"""
 
 import heapq
 from dataclasses import dataclass
@@ -8,26 +13,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aios_ray.batching.batch import Batch
-from aios_ray.batching.packing import pack, run_lengths, spans
+from aios_ray.batching.packing import pack, spans, split_lengths
 
 Indices = NDArray[np.int64]
 
-_FULL = 0.97
+_MAX_FILL = 0.97
 _FILLER_TOKENS = 8
 _LONGEST_FILLER_ROW = 256
 
 
 class FlopCounter(NamedTuple):
-    """The arithmetic of training a model, in FLOPs."""
+    """The FLOPs of a model's forward and backward pass, as a function of its rows."""
 
     per_token: float = 1
     per_label: float = 0
     per_pair: float = 0
-    """For a token and each one that it attends to."""
+    """The FLOPs of attention for each pair of a token and one that it attends to."""
 
     def of_rows(self, batch: Batch) -> NDArray[np.float64]:
         lengths = batch.lengths.astype(np.float64)
-        labels = np.add.reduceat(batch.predicted, batch.starts[:-1], dtype=np.int64)
+        labels = np.add.reduceat(batch.loss_mask, batch.starts[:-1], dtype=np.int64)
         return (
             self.per_token * lengths + self.per_label * labels + self.per_pair * lengths * (lengths + 1) / 2
         )
@@ -35,62 +40,65 @@ class FlopCounter(NamedTuple):
 
 @dataclass(frozen=True)
 class MicroBatching:
-    """How a batch is cut into passes."""
+    """How a batch is cut into micro-batches."""
 
     tokens: int
-    """The most in one pass. A longer row has a pass to itself."""
+    """The most tokens in a micro-batch. A longer row has a micro-batch to itself."""
     rows: Literal["packed", "padded", "alone"] = "packed"
-    """Whether a pass is one line of rows, a padded line for each row, or a single row."""
+    """Whether a micro-batch is one line of rows, a padded line for each row, or a single row."""
     fixed_length: bool = False
     """Whether filler makes every packed line `tokens` long, so that compiled code sees one shape."""
-    cost: FlopCounter = FlopCounter()  # noqa: RUF009
+    flop_counter: FlopCounter = FlopCounter()  # noqa: RUF009
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """What the model sees in one pass: one line of packed rows, or a line for each row, padded at its end."""
+    """The model's input for one forward pass, and the labels that it must predict."""
 
     number: int
-    """Its position among the micro-batches of all workers."""
+    """The index of this micro-batch among those of all ranks in the step."""
     input_ids: NDArray[np.int64]
     position_ids: NDArray[np.int64]
     lengths: NDArray[np.int64]
-    """Of the runs of tokens that attend to each other."""
+    """The length of each row, with its padding, and of each filler row. Attention stays within a row."""
     positions: NDArray[np.int64]
-    """The places, in the flattened lines, that predict a label."""
+    """The indices, in the flattened `input_ids`, of the tokens that predict a label."""
     targets: NDArray[np.int64]
+    """The label that each of `positions` predicts."""
 
 
 def share(batch: Batch, rank: int, workers: int, batching: MicroBatching) -> list[MicroBatch]:
-    """Return the passes of worker `rank`. Filler, which has no labels, gives all workers equally many.
+    """Return the micro-batches of `rank`. Filler gives all of the `workers` ranks equally many.
 
-    Passes that run at the same time cost about the same, and so do the workers' whole shares.
+    Micro-batches that run at the same time have about the same FLOPs, and so do the ranks' totals.
     """
-    costs = batching.cost.of_rows(batch)
+    flops = batching.flop_counter.of_rows(batch)
     if batching.rows == "alone":
-        groups = list(np.arange(len(costs))[:, None])
+        row_groups = list(np.arange(len(flops))[:, None])
     else:
-        groups = _balanced(batch, costs, workers, batching.tokens)
+        row_groups = _balance(batch, flops, workers, batching.tokens)
     # Longest first, which is where attention looks for rows that deserve a kernel of their own.
-    groups = [group[np.argsort(-batch.lengths[group], kind="stable")] for group in groups]
+    row_groups = [row_group[np.argsort(-batch.lengths[row_group], kind="stable")] for row_group in row_groups]
     if batching.rows == "padded":
-        groups = [alike for group in groups for alike in _of_like_length(batch, group)]
-    groups.sort(key=lambda group: -costs[group].sum())
-    groups += [np.arange(0)] * (-len(groups) % workers)
-    # Dealt to and fro, so that no worker always gets the dearest pass of a round.
+        row_groups = [part for row_group in row_groups for part in _split_by_length(batch, row_group)]
+    row_groups.sort(key=lambda row_group: -flops[row_group].sum())
+    row_groups += [np.arange(0)] * (-len(row_groups) % workers)
+    # In zigzag order, so that no rank always gets the heaviest micro-batch of a round.
     numbers = [
         first + (workers - 1 - rank if turn % 2 else rank)
-        for turn, first in enumerate(range(0, len(groups), workers))
+        for turn, first in enumerate(range(0, len(row_groups), workers))
     ]
-    line = batching.tokens if batching.fixed_length else 0
-    return [micro_batch(batch, groups[n], batching.rows == "packed", n, line) for n in numbers]
+    min_length = batching.tokens if batching.fixed_length else 0
+    return [micro_batch(batch, row_groups[n], batching.rows == "packed", n, min_length) for n in numbers]
 
 
-def micro_batch(batch: Batch, rows: Indices, one_line: bool, number: int = 0, line: int = 0) -> MicroBatch:
-    """Return the pass over `rows`. One line is made up to at least `line` tokens with rows of filler."""
+def micro_batch(
+    batch: Batch, rows: Indices, one_line: bool, number: int = 0, min_length: int = 0
+) -> MicroBatch:
+    """Return the micro-batch of `rows`. Filler makes one line at least `min_length` tokens long."""
     lengths = batch.lengths[rows]
     if one_line := one_line or not len(rows):
-        missing = max(line, 0 if len(rows) else _FILLER_TOKENS) - lengths.sum()
+        missing = max(min_length, 0 if len(rows) else _FILLER_TOKENS) - lengths.sum()
         widths = np.concatenate([lengths, filler_rows(missing, batch.lengths.max())])
     else:
         widths = np.full(len(rows), lengths.max())
@@ -98,7 +106,7 @@ def micro_batch(batch: Batch, rows: Indices, one_line: bool, number: int = 0, li
     target = spans((np.cumsum(widths) - widths)[: len(rows)], lengths)
     input_ids = np.zeros(widths.sum(), np.int64)
     input_ids[target] = batch.tokens[source]
-    labelled = target[batch.predicted[source]]
+    labelled = target[batch.loss_mask[source]]
     shape = (1 if one_line else len(rows), -1)
     position_ids = spans(np.zeros_like(widths), widths).reshape(shape)
     return MicroBatch(
@@ -108,49 +116,55 @@ def micro_batch(batch: Batch, rows: Indices, one_line: bool, number: int = 0, li
 
 def filler_rows(tokens: int, longest_row: int) -> NDArray[np.int64]:
     """Return the lengths of rows that fill `tokens`. The model may know no position beyond `longest_row`."""
-    return run_lengths(tokens, min(_LONGEST_FILLER_ROW, longest_row))
+    return split_lengths(tokens, min(_LONGEST_FILLER_ROW, longest_row))
 
 
-def _balanced(batch: Batch, costs: NDArray[np.float64], workers: int, capacity: int) -> list[Indices]:
-    """Return the rows of each pass: as few rounds of passes as there is room in, of about equal cost."""
+def _balance(batch: Batch, flops: NDArray[np.float64], workers: int, capacity: int) -> list[Indices]:
+    """Return the rows of each micro-batch: as few for each rank as fit, with about equal FLOPs."""
     if np.diff(batch.starts[batch.bounds]).max() > capacity:
         order, bounds = pack(np.minimum(batch.lengths, capacity), capacity)
         return np.split(order, bounds[1:-1])
-    passes = workers * -(-len(batch.tokens) // (workers * capacity))
-    # Single rows can be shared out more evenly than sequences, but fit only where there is room to spare.
-    if len(batch.tokens) <= _FULL * passes * capacity:
-        homes = _dearest_first(costs, batch.lengths, passes, capacity)
-        if homes.max() < passes:
-            return _members(homes)
-    costs, sizes = (np.add.reduceat(of_rows, batch.bounds[:-1]) for of_rows in (costs, batch.lengths))
-    while (homes := _dearest_first(costs, sizes, passes, capacity)).max() >= passes:
-        passes = workers * (int(homes.max()) // workers + 1)
-    return _members(np.repeat(homes, np.diff(batch.bounds)))
+    count = workers * -(-len(batch.tokens) // (workers * capacity))
+    # Single rows can be spread more evenly than sequences, but fit only where there is room to spare.
+    if len(batch.tokens) <= _MAX_FILL * count * capacity:
+        assignment = _assign_greedily(flops, batch.lengths, count, capacity)
+        if assignment.max() < count:
+            return _rows_by_micro_batch(assignment)
+    flops, sizes = (np.add.reduceat(of_rows, batch.bounds[:-1]) for of_rows in (flops, batch.lengths))
+    while (assignment := _assign_greedily(flops, sizes, count, capacity)).max() >= count:
+        count = workers * (int(assignment.max()) // workers + 1)
+    return _rows_by_micro_batch(np.repeat(assignment, np.diff(batch.bounds)))
 
 
-def _dearest_first(costs: NDArray[np.float64], sizes: Indices, passes: int, capacity: int) -> Indices:
-    """Return the pass of each item: the cheapest so far that has room for it, or else a further one."""
-    open_passes = [(0.0, number, 0) for number in range(passes)]
-    homes, order = np.empty(len(costs), np.int64), np.argsort(-costs, kind="stable")
-    for item, cost, size in zip(order.tolist(), costs[order].tolist(), sizes[order].tolist(), strict=True):
-        while open_passes and open_passes[0][2] + size > capacity:
-            heapq.heappop(open_passes)
-        if not open_passes:
-            open_passes, passes = [(0.0, passes, 0)], passes + 1
-        spent, homes[item], filled = cheapest = open_passes[0]
-        heapq.heapreplace(open_passes, (spent + cost, cheapest[1], filled + size))
-    return homes
+def _assign_greedily(flops: NDArray[np.float64], sizes: Indices, count: int, capacity: int) -> Indices:
+    """Return the index of each item's micro-batch.
+
+    Items go in order of falling FLOPs, each to the micro-batch with the fewest FLOPs that has room for it. If
+    none of the `count` has room, a further one is opened.
+    """
+    heap = [(0.0, number, 0) for number in range(count)]
+    assignment, order = np.empty(len(flops), np.int64), np.argsort(-flops, kind="stable")
+    for item, item_flops, size in zip(
+        order.tolist(), flops[order].tolist(), sizes[order].tolist(), strict=True
+    ):
+        while heap and heap[0][2] + size > capacity:
+            heapq.heappop(heap)
+        if not heap:
+            heap, count = [(0.0, count, 0)], count + 1
+        load, assignment[item], filled = cheapest = heap[0]
+        heapq.heapreplace(heap, (load + item_flops, cheapest[1], filled + size))
+    return assignment
 
 
-def _members(homes: Indices) -> list[Indices]:
-    groups = np.split(np.argsort(homes, kind="stable"), np.cumsum(np.bincount(homes))[:-1])
-    return [group for group in groups if len(group)]
+def _rows_by_micro_batch(assignment: Indices) -> list[Indices]:
+    row_groups = np.split(np.argsort(assignment, kind="stable"), np.cumsum(np.bincount(assignment))[:-1])
+    return [row_group for row_group in row_groups if len(row_group)]
 
 
-def _of_like_length(batch: Batch, rows: Indices) -> list[Indices]:
-    """Cut `rows`, longest first, into groups that take no more memory padded than all of them packed."""
-    budget, groups = int(batch.lengths[rows].sum()), []
+def _split_by_length(batch: Batch, rows: Indices) -> list[Indices]:
+    """Split `rows`, longest first, into groups that take no more memory padded than all of them packed."""
+    budget, row_groups = int(batch.lengths[rows].sum()), []
     while len(rows):
-        group, rows = np.split(rows, [budget // batch.lengths[rows[0]]])
-        groups.append(group)
-    return groups
+        row_group, rows = np.split(rows, [budget // batch.lengths[rows[0]]])
+        row_groups.append(row_group)
+    return row_groups

@@ -6,18 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 _OPEN_SEQUENCES = 4096
-"""Keeps the search, and so the time for each row, bounded."""
+"""The most sequences that still take rows. This bounds the search, and so the time for each row."""
 
 
 def pack(lengths: NDArray[np.int64], capacity: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """A new order for the rows, and the bounds in that order of sequences of at most `capacity` tokens.
+    """Return an order for the rows, and the bounds in that order of sequences of at most `capacity` tokens.
 
-    Each row in turn goes to the fullest sequence that has room. Sorting by length first would fill a little
-    better, but would put like rows together and so undo the shuffle.
+    This is best-fit packing: each row in turn goes to the fullest sequence that has room. Sorting by length
+    first would fill a little better, but would put like rows together and so undo the shuffle.
     """
     shortest = int(lengths.min(initial=capacity))
     gaps: list[tuple[int, int]] = []
-    homes, opened = [], 0
+    assignment, opened = [], 0
     for length in lengths.tolist():
         fitting = bisect_left(gaps, (length, 0))
         if fitting < len(gaps):
@@ -25,26 +25,26 @@ def pack(lengths: NDArray[np.int64], capacity: int) -> tuple[NDArray[np.int64], 
         else:
             room, sequence = capacity, opened
             opened += 1
-        homes.append(sequence)
+        assignment.append(sequence)
         if room - length >= shortest:
             insort(gaps, (room - length, sequence))
             if len(gaps) > _OPEN_SEQUENCES:
                 del gaps[0]
-    home = np.array(homes, dtype=np.int64)
-    return np.argsort(home, kind="stable"), bounds_of(np.bincount(home))
+    sequence_of_row = np.array(assignment, dtype=np.int64)
+    return np.argsort(sequence_of_row, kind="stable"), bounds_of(np.bincount(sequence_of_row))
 
 
 def bounds_of(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Where each of some adjoining runs starts, and where the last one ends."""
+    """Return where each of some adjoining spans of these sizes starts, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
 
 
 def spans(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """All positions of the runs that have these starts and lengths, one run after the other."""
+    """Return all indices of the spans that have these starts and lengths, one span after the other."""
     bounds = bounds_of(lengths)
     return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], lengths)
 
 
-def run_lengths(total: int, longest: int) -> NDArray[np.int64]:
-    """The lengths of runs that make up `total`, all but the last as long as `longest`."""
+def split_lengths(total: int, longest: int) -> NDArray[np.int64]:
+    """Return lengths that add up to `total`, all but the last as long as `longest`."""
     return np.minimum(np.arange(total, 0, -longest), longest)

@@ -21,7 +21,7 @@ _EXACT_COUNT_SECONDS = 3.0
 
 
 class StepIndex(msgspec.Struct, frozen=True):
-    """All that needs a pass over the rows' lengths. It is worked out once, on CPUs."""
+    """What it takes to find any step without packing the earlier ones. It is built once, on CPUs."""
 
     steps: int
     sequences: list[list[int]]
@@ -29,7 +29,7 @@ class StepIndex(msgspec.Struct, frozen=True):
     longest_row: int
 
 
-class Stretch(NamedTuple):
+class WindowSlice(NamedTuple):
     """Some adjoining sequences of one window."""
 
     epoch: int
@@ -44,17 +44,21 @@ class StepCount(NamedTuple):
 
 
 class Plan:
-    """Steps count from 1. A step may span windows but never epochs, so an epoch's last one may be short."""
+    """The sequences that each step reads.
 
-    def __init__(self, windows: Windows, batch_sequences: int, layout: StepIndex) -> None:
-        self.windows, self.batch_sequences, self.layout = windows, batch_sequences, layout
-        self._edges = [[0, *accumulate(counts)] for counts in layout.sequences]
+    Steps count from 1. A step may span windows but never epochs, so an epoch's last one may be short.
+    """
+
+    def __init__(self, windows: Windows, batch_sequences: int, step_index: StepIndex) -> None:
+        self.windows, self.batch_sequences, self.layout = windows, batch_sequences, step_index
+        self.steps = step_index.steps
+        self._edges = [[0, *accumulate(counts)] for counts in step_index.sequences]
         self._steps_before = [0, *accumulate(-(-edges[-1] // batch_sequences) for edges in self._edges)]
 
     def epoch(self, step: int) -> int:
         return bisect_right(self._steps_before, step - 1) - 1
 
-    def stretches(self, step: int) -> Iterator[Stretch]:
+    def window_slices(self, step: int) -> Iterator[WindowSlice]:
         epoch = self.epoch(step)
         edges = self._edges[epoch]
         start = (step - 1 - self._steps_before[epoch]) * self.batch_sequences
@@ -62,7 +66,7 @@ class Plan:
         while start < stop:
             window = bisect_right(edges, start) - 1
             end = min(stop, edges[window + 1])
-            yield Stretch(epoch, window, start - edges[window], end - edges[window])
+            yield WindowSlice(epoch, window, start - edges[window], end - edges[window])
             start = end
 
     def window_after(self, epoch: int, window: int) -> tuple[int, int] | None:
@@ -71,11 +75,11 @@ class Plan:
         return (epoch + 1, 0) if epoch + 1 < len(self.layout.sequences) else None
 
     def rows(self, step: int) -> list[list[int]]:
-        """The positions in the dataset of the rows of each of the step's sequences."""
+        """Return the dataset positions of the rows in each of the step's sequences."""
         sequences = []
-        for stretch in self.stretches(step):
-            window = self.windows.window(stretch.epoch, stretch.window)
-            for sequence in range(stretch.start, stretch.stop):
+        for part in self.window_slices(step):
+            window = self.windows.window(part.epoch, part.window)
+            for sequence in range(part.start, part.stop):
                 sequences.append(window.rows[window.bounds[sequence] : window.bounds[sequence + 1]].tolist())
         return sequences
 
@@ -89,34 +93,34 @@ def build_step_index(
     batch = train.global_batch_sequences
     limit = min(train.max_steps or math.inf, until_step or math.inf)
     epochs = math.inf if train.max_steps else train.epochs
-    laid: list[list[int]] = []
+    sequence_counts: list[list[int]] = []
     steps = longest = 0
-    while steps < limit and len(laid) < epochs:
-        share = min(1, epochs - len(laid))
+    while steps < limit and len(sequence_counts) < epochs:
+        fraction = min(1, epochs - len(sequence_counts))
         # A fraction of an epoch is a fraction of its steps, so all of them must be counted.
-        wanted = (limit - steps) * batch if share == 1 else math.inf
-        measures = _measure_epoch(windows, len(laid), wanted, runner)
-        laid.append([sequences for sequences, _ in measures])
+        wanted = (limit - steps) * batch if fraction == 1 else math.inf
+        measures = _measure_epoch(windows, len(sequence_counts), wanted, runner)
+        sequence_counts.append([sequences for sequences, _ in measures])
         longest = max(longest, *(length for _, length in measures))
-        steps += max(1, math.ceil(round(share * math.ceil(sum(laid[-1]) / batch), 6)))
-    return StepIndex(int(min(steps, limit)), laid, longest)
+        steps += max(1, math.ceil(round(fraction * math.ceil(sum(sequence_counts[-1]) / batch), 6)))
+    return StepIndex(int(min(steps, limit)), sequence_counts, longest)
 
 
 def rows_of_step(dataset: Dataset, train: TrainSettings, step: int) -> list[list[int]]:
-    """The dataset rows in each sequence of `step`. Writes nothing."""
+    """Return the dataset positions of the rows in each sequence of `step`, writing nothing."""
     windows = Windows(dataset, train.seed, train.packing)
-    layout = build_step_index(windows, train, until_step=step if step > 0 else None)
-    if not 1 <= step <= layout.steps:
-        raise UsageError(f"There is no step {step}: the job has steps 1 to {layout.steps:,}.")
-    return Plan(windows, train.global_batch_sequences, layout).rows(step)
+    step_index = build_step_index(windows, train, until_step=step if step > 0 else None)
+    if not 1 <= step <= step_index.steps:
+        raise UsageError(f"There is no step {step}: the job has steps 1 to {step_index.steps:,}.")
+    return Plan(windows, train.global_batch_sequences, step_index).rows(step)
 
 
 def count_steps(dataset: Dataset, train: TrainSettings) -> StepCount:
-    """The job's steps within seconds: estimated from one window where counting would take longer."""
+    """Return the job's number of steps, estimated from one window where counting would take long."""
     if train.max_steps:
         return StepCount(train.max_steps, True)
     windows = Windows(dataset, train.seed, train.packing)
-    if _seconds(windows, windows.per_epoch) * train.epochs <= _EXACT_COUNT_SECONDS:
+    if _estimate_seconds(windows, windows.per_epoch) * train.epochs <= _EXACT_COUNT_SECONDS:
         return StepCount(build_step_index(windows, train).steps, True)
     sequences = len(dataset)
     if train.packing:
@@ -126,19 +130,19 @@ def count_steps(dataset: Dataset, train: TrainSettings) -> StepCount:
 
 
 def _measure_epoch(windows: Windows, epoch: int, wanted: float, runner: TaskRunner) -> list[tuple[int, int]]:
-    """Measures of the epoch's first windows: enough for `wanted` sequences, or all."""
+    """Measure the epoch's first windows: enough of them for `wanted` sequences, or all."""
     dataset = windows.dataset
     usual = (dataset.tokens / dataset.max_seq_length if windows.packing else len(dataset)) / windows.per_epoch
     measures: list[tuple[int, int]] = []
     while len(measures) < windows.per_epoch and (missing := wanted - sum(n for n, _ in measures)) > 0:
         stop = math.ceil(min(len(measures) + missing / usual, windows.per_epoch))
-        places = [(epoch, index) for index in range(len(measures), stop)]
-        results = runner.run(windows.measure, places, _seconds(windows, len(places)), "plan")
+        keys = [(epoch, index) for index in range(len(measures), stop)]
+        results = runner.run(windows.measure, keys, _estimate_seconds(windows, len(keys)), "plan")
         measures += [measure for _, measure in sorted(results)]
     return measures
 
 
-def _seconds(windows: Windows, count: int) -> float:
+def _estimate_seconds(windows: Windows, count: int) -> float:
     dataset = windows.dataset
     epoch = len(dataset) * _SECONDS_PER_ROW + len(dataset.segments) * _SECONDS_PER_SEGMENT
     return epoch * count / windows.per_epoch

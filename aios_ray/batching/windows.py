@@ -10,22 +10,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aios_ray.batching.packing import bounds_of, pack
-from aios_ray.batching.shuffle import interleaving, mixed, permutation
+from aios_ray.batching.shuffle import derive_seed, interleaving, permutation
 from aios_ray.cache.read.dataset import Dataset
 from aios_ray.cache.read.rows import Segment
 from aios_ray.storage import open_storage
 
 PLAN_VERSION = 1
-"""Changes whenever the same dataset and seed would give other batches."""
+"""The version of the batch order. It rises whenever the same dataset and seed would give other batches."""
 
 WINDOW_TOKENS = 1 << 25
 
 
 @dataclass(frozen=True)
 class Window:
+    """Rows that are shuffled and packed together, and that a worker holds in memory at once."""
+
     segments: list[Segment]
     rows: NDArray[np.int64]
-    """Positions in the dataset, in the order of training."""
+    """The dataset positions of the rows, in the order of training."""
     lengths: NDArray[np.int64]
     origins: NDArray[np.int64]
     """For each row, which of `segments` holds it."""
@@ -54,7 +56,7 @@ class Windows:
         self._shuffled = lru_cache(maxsize=2 * len(self._sources))(self._shuffle)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Tasks get the dataset's name, not its manifest."""
+        """Pickle the dataset by its key, so that a task does not carry the manifest."""
         dataset = self.dataset
         return _reopened, (dataset.storage.uri, dataset.key, self.seed, self.packing, self.window_tokens)
 
@@ -66,26 +68,26 @@ class Windows:
         lengths = np.concatenate([none, *(self.dataset.lengths(segment)[taken] for segment, taken in parts)])
         origins = np.repeat(np.arange(len(parts)), [len(taken) for _, taken in parts])
         sources = np.array([segment.source for segment in segments], dtype=np.int64)[origins]
-        order = interleaving(sources, mixed(self.seed, epoch, index))
+        order = interleaving(sources, derive_seed(self.seed, epoch, index))
         bounds = np.arange(len(rows) + 1)
         if self.packing:
             packed, bounds = pack(lengths[order], self.dataset.max_seq_length)
             order = order[packed]
         return Window(segments, rows[order], lengths[order], origins[order], bounds)
 
-    def measure(self, place: tuple[int, int]) -> tuple[int, int]:
-        """The number of sequences and the longest row of the window at `(epoch, index)`."""
-        window = self.window(*place)
+    def measure(self, epoch_and_index: tuple[int, int]) -> tuple[int, int]:
+        """Return the number of sequences and the longest row of the window at `(epoch, index)`."""
+        window = self.window(*epoch_and_index)
         return window.sequences, int(window.lengths.max(initial=0))
 
     def _shuffle(self, source: int, epoch: int) -> tuple[list[Segment], NDArray[np.int64]]:
         segments = self._sources[source]
-        order = permutation(len(segments), mixed(self.seed, epoch, source, -1))
+        order = permutation(len(segments), derive_seed(self.seed, epoch, source, -1))
         shuffled = [segments[position] for position in order.tolist()]
         return shuffled, bounds_of(np.array([segment.tokens for segment in shuffled]))
 
     def _parts(self, source: int, epoch: int, index: int) -> Iterator[tuple[Segment, NDArray[np.int64]]]:
-        """The segments that a source gives to a window, each with the rows that it gives."""
+        """Yield the segments that a source gives to a window, each with the rows that it gives."""
         segments, edges = self._shuffled(source, epoch)
         start, stop = (int(edges[-1]) * cut // self.per_epoch for cut in (index, index + 1))
         for position in range(int(np.searchsorted(edges, start, "right")) - 1, len(segments)):
@@ -93,7 +95,9 @@ class Windows:
             if edge >= stop:
                 break
             first, last = (max(cut - edge, 0) * segment.rows // segment.tokens for cut in (start, stop))
-            taken = permutation(segment.rows, mixed(self.seed, epoch, segment.first_row, -2))[first:last]
+            taken = permutation(segment.rows, derive_seed(self.seed, epoch, segment.first_row, -2))[
+                first:last
+            ]
             if len(taken):
                 yield segment, taken
 

@@ -35,24 +35,25 @@ def import_training() -> None:
 def find_gpus(kind: str) -> tuple[int, int]:
     """Return how many GPUs the setting `train.device` gives, and the bytes of the first."""
     from aios_ray.training.meter import gpu_bytes, gpu_count
-    from aios_ray.training.parallel.context import device_for
+    from aios_ray.training.parallel.context import select_device
 
-    device = device_for(kind, 0)
+    device = select_device(kind, 0)
     return (gpu_count(), gpu_bytes(device)) if device.type == "cuda" else (0, 0)
 
 
 def run_worker(spec: "WorkerSpec", workers: "Workers", threads: int, folder: str, rank: int) -> None:
     """Join the process group of the workers that share the empty `folder`, and train."""
-    from aios_ray.training.failures import explained
-    from aios_ray.training.parallel.context import device_for, join, local_rendezvous, use_threads
+    from aios_ray.training.failures import classifying_failures
+    from aios_ray.training.parallel.context import join, local_rendezvous, select_device, set_num_threads
     from aios_ray.training.worker import work
 
     seconds = 60 * spec.job.train.hang_timeout_minutes
-    with explained(spec.job):
-        use_threads(threads)
-        device = device_for("cuda" if workers.device == "GPU" else "cpu", rank)
-        context = join(device, seconds, local_rendezvous(folder, workers.size, seconds), rank, workers.size)
-    work(spec, context, _told_to_leave.is_set)
+    with classifying_failures(spec.job):
+        set_num_threads(threads)
+        device = select_device("cuda" if workers.device == "GPU" else "cpu", rank)
+        store = local_rendezvous(folder, workers.size, seconds)
+        dist_context = join(device, seconds, store, rank, workers.size)
+    work(spec, dist_context, _told_to_leave.is_set)
 
 
 def serve() -> None:

@@ -29,7 +29,7 @@ class Stopped(AiosError):
 
 
 class AttemptMonitor:
-    """Polls what the first worker writes to the storage, so it serves every launcher."""
+    """Polls what rank 0 writes to the storage, so it serves every launcher."""
 
     def __init__(self, job: Job, ticket: Ticket, steps: int, workers: Workers) -> None:
         self._spec = WorkerSpec(job, uuid.uuid4().hex[:8], ticket)

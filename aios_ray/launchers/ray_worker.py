@@ -36,18 +36,18 @@ def run_worker(spec: WorkerSpec, demand: Demand) -> None:
     spec.check_storage()  # First, since importing torch takes seconds.
     import_training()
 
-    from aios_ray.training.failures import explained
-    from aios_ray.training.parallel.context import device_for, join, rendezvous, use_threads
+    from aios_ray.training.failures import classifying_failures
+    from aios_ray.training.parallel.context import join, rendezvous, select_device, set_num_threads
     from aios_ray.training.worker import work
 
     placed, seconds = ray.train.get_context(), 60 * spec.job.train.hang_timeout_minutes
     rank, size = placed.get_world_rank(), placed.get_world_size()
-    with explained(spec.job):
-        use_threads(max(int(demand.cpus), _THREADS_BESIDE_A_GPU if demand.gpu else 1))
-        device = device_for("cuda", _gpu_index()) if demand.gpu else device_for("cpu", 0)
+    with classifying_failures(spec.job):
+        set_num_threads(max(int(demand.cpus), _THREADS_BESIDE_A_GPU if demand.gpu else 1))
+        device = select_device("cuda", _gpu_index()) if demand.gpu else select_device("cpu", 0)
         store = rendezvous(rank, size, ray.util.get_node_ip_address(), broadcast_from_rank_zero, seconds)
-        context = join(device, seconds, store, rank, size)
-    work(spec, context, _NodeIsDraining())
+        dist_context = join(device, seconds, store, rank, size)
+    work(spec, dist_context, _NodeIsDraining())
 
 
 def _gpu_index() -> int:

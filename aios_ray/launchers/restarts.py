@@ -55,7 +55,7 @@ def run_with_restarts(launcher: Launcher, ready: ReadyRun, repair: Callable[[Dam
             return _attempt(launcher, ready, workers)
         except fit.OutOfMemory:
             # Ray has killed a worker for its memory, or the worker has found nothing left to lower.
-            if not (stepped_down := _step_down(ready)):
+            if not (stepped_down := _retry_with_less_memory(ready)):
                 raise
             console.warn(f"{stepped_down} Restarting from the last checkpoint.")
         except DamagedShard as damage:
@@ -116,12 +116,12 @@ def _memory_limit(run: Run) -> bytes | None:
     return run.storage.find(run.key(MEMORY_LIMIT))
 
 
-def _step_down(ready: ReadyRun) -> fit.SteppedDown | None:
+def _retry_with_less_memory(ready: ReadyRun) -> fit.RetryWithLessMemory | None:
     """Lower the memory limit for a worker that was killed before it could do so itself."""
     last, progress = read_history(ready.run).attempts[-1], ready.run.read(PROGRESS, WorkerProgress)
     if not progress or progress.attempt != last.id:
         return None
-    return fit.step_down(ready.run, ready.job, last.workers, last.device == "GPU", progress)
+    return fit.retry_with_less_memory(ready.run, ready.job, last.workers, last.device == "GPU", progress)
 
 
 def _check_no_gpu_was_lost(run: Run) -> None:

@@ -34,7 +34,7 @@ def follow_driver(job: Job) -> None:
             signalled = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: signalled.set())
-            work(spec, group.context, signalled.is_set)
+            work(spec, group.dist_context, signalled.is_set)
 
 
 class TorchrunLauncher(Launcher):
@@ -58,19 +58,19 @@ class TorchrunLauncher(Launcher):
     def gpu_bytes(self) -> int | None:
         from aios_ray.training.meter import gpu_bytes
 
-        device = self._group.context.device
+        device = self._group.dist_context.device
         return gpu_bytes(device) if device.type == "cuda" else None
 
     def reserve(self, at_least: int, resuming: bool) -> Workers:
-        context = self._group.context
-        return Workers(context.size, "GPU" if context.device.type == "cuda" else "CPU")
+        dist_context = self._group.dist_context
+        return Workers(dist_context.world_size, "GPU" if dist_context.device.type == "cuda" else "CPU")
 
     def run(self, spec: WorkerSpec, workers: Workers) -> None:
         from aios_ray.training.worker import work
 
         self._followers_wait = False
         self._group.broadcast(spec)
-        work(spec, self._group.context)
+        work(spec, self._group.dist_context)
 
 
 def _with_world_size(job: Job) -> Job:

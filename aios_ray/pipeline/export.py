@@ -31,7 +31,7 @@ def export_run(
     from aios_ray.training.model.loaded_model import LoadedModel
 
     try:
-        if next(target.entries(), None):  # The earlier export may be the last sound copy of these weights.
+        if next(target.entries(), None):  # The earlier export may be the last valid copy of these weights.
             _verify(run, step)
             target.delete_folder("")
         export_checkpoint(LoadedModel.open(run, spec, dataset, trust_remote_code), step, dtype, target)

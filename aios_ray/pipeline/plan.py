@@ -36,14 +36,15 @@ def plan(job: Job) -> dict[str, Any]:
             checked_statistics(job, request, manifest)
         result = _hit(job, Dataset(storage, manifest)) if manifest else _miss(job, request)
     if job.model:
-        work = fit.on_gpus(base_model.shape_of(base_model.resolve(job.model)), job, length, result["steps"])
-        size = tuning.fastest_that_fits(work)
+        shape = base_model.shape_of(base_model.resolve(job.model))
+        workload = fit.on_gpus(shape, job, length, result["steps"])
+        settings = tuning.fastest_that_fits(workload)
         expected = {
-            "memory_per_gpu_bytes": work.estimate(size).total_bytes,
-            "compiled": work.compiled,
-            **size._asdict(),
+            "memory_per_gpu_bytes": workload.estimate(settings).total_bytes,
+            "compiled": workload.compiled,
+            **settings._asdict(),
         }
-        result |= {"parameters": work.shape.parameters, **expected}
+        result |= {"parameters": shape.parameters, **expected}
         result["estimated"] += expected
     return result
 

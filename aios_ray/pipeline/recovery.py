@@ -38,10 +38,10 @@ def finished_run(job: Job, run: Run, runner: TaskRunner) -> Trained | None:
     """Return the run's result if it is finished, after checking that `job` is still the same job."""
     if run.storage.head(run.key(MOVING)):
         return None
-    if not ((result := run.read(RESULT, Result)) and (pinned := read_run_spec(run))):
+    if not ((result := run.read(RESULT, Result)) and (run_spec := read_run_spec(run))):
         return None
-    resolve_model(job, run, pinned)
-    check_dataset(run, pinned, job, identify_dataset(job, runner)[0])
+    resolve_model(job, run, run_spec)
+    check_dataset(run, run_spec, job, identify_dataset(job, runner)[0])
     if not run.storage.head(run.key(f"{MODEL}/config.json")):
         raise AiosError(
             f"The run {run.name} is finished, but its model is no longer at {run.url(MODEL)}. Put it back, "
@@ -49,7 +49,7 @@ def finished_run(job: Job, run: Run, runner: TaskRunner) -> Trained | None:
         )
     if _report_is_stale(run):
         _write_report(run, prepare(job, runner).dataset)
-    return Trained(run, pinned.dataset_key, result.steps, None)
+    return Trained(run, run_spec.dataset_key, result.steps, None)
 
 
 def spec_to_resume(run: Run, restart: bool) -> RunSpec | None:
@@ -60,8 +60,8 @@ def spec_to_resume(run: Run, restart: bool) -> RunSpec | None:
     maintenance.finish_move(run)
     if restart:
         return None
-    pinned = read_run_spec(run)
-    if pinned is None and maintenance.holds_training(run):
+    run_spec = read_run_spec(run)
+    if run_spec is None and maintenance.holds_training(run):
         raise AiosError(
             f"{run.url(RUN_SPEC)} is missing, so the run's checkpoints cannot be matched with this job. "
             "Nothing was removed. Put back a copy. To train anew, add --restart, which sets the old run "
@@ -69,7 +69,7 @@ def spec_to_resume(run: Run, restart: bool) -> RunSpec | None:
         )
     if not run.is_finished():
         check_markers(run)
-    return pinned
+    return run_spec
 
 
 def repair_dataset(job: Job, key: str, runner: TaskRunner, damage: DamagedShard) -> None:
@@ -119,7 +119,7 @@ def _report_is_stale(run: Run) -> bool:
 
 def _write_report(run: Run, dataset: Dataset) -> None:
     try:
-        if pinned := read_run_spec(run):
-            run.storage.put(run.key(REPORT), report(run, pinned, dataset).encode(errors="replace"))
+        if run_spec := read_run_spec(run):
+            run.storage.put(run.key(REPORT), report(run, run_spec, dataset).encode(errors="replace"))
     except AiosError as error:
         console.warn(f"the report was not written. {error}")

@@ -36,7 +36,7 @@ def open_run(job: Job, restart: bool) -> Run:
 def set_up_run(
     job: Job,
     run: Run,
-    pinned: RunSpec | None,
+    run_spec: RunSpec | None,
     model: ModelOrigin,
     prepared: Prepared,
     ticket: Ticket,
@@ -44,8 +44,8 @@ def set_up_run(
 ) -> ReadyRun:
     """Store the spec and the step index of a new run, or read the step index of one that resumes."""
     dataset, shape = prepared.dataset, base_model.shape_of(model)
-    job = as_pinned(job, pinned) if pinned else job
-    index = run.read(STEP_INDEX, StepIndex) if pinned else None
+    job = as_pinned(job, run_spec) if run_spec else job
+    index = run.read(STEP_INDEX, StepIndex) if run_spec else None
     if index is None:
         try:
             index = _index_steps(job, dataset, runner)
@@ -53,7 +53,7 @@ def set_up_run(
             repair_dataset(job, dataset.key, runner, damage)
             index = _index_steps(job, dataset, runner)
         check_length(model, shape, index.longest_row)
-        if not pinned:
+        if not run_spec:
             _pin_new_run(job, run, model, prepared, runner)
         run.write(STEP_INDEX, index)
     return ReadyRun(job, run, ticket, index.steps, shape, dataset.max_seq_length)

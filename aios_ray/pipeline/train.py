@@ -39,16 +39,16 @@ def drive(launcher: Launcher, runner: TaskRunner, restart: bool = False) -> Trai
 
     with run.writing() as lease:
         launcher.warm_up()
-        pinned = recovery.spec_to_resume(run, restart)
+        run_spec = recovery.spec_to_resume(run, restart)
 
         # A job that differs from its run's spec is refused before anything is tokenized.
-        model = resolve_model(job, run, pinned)
-        check_key = partial(check_dataset, run, pinned, job) if pinned else None
+        model = resolve_model(job, run, run_spec)
+        check_key = partial(check_dataset, run, run_spec, job) if run_spec else None
         prepared = prepare(job, runner, check_key)
         console.note(prepared.summary())
-        ready = set_up_run(job, run, pinned, model, prepared, lease.ticket, runner)
+        ready = set_up_run(job, run, run_spec, model, prepared, lease.ticket, runner)
 
-        with recovery.reporting_afterwards(run, lease, prepared.dataset, is_new=pinned is None):
+        with recovery.reporting_afterwards(run, lease, prepared.dataset, is_new=run_spec is None):
             if not run.is_finished():
                 repair = partial(recovery.repair_dataset, job, prepared.dataset.key, runner)
                 run_with_restarts(launcher, ready, repair)

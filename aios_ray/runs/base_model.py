@@ -2,6 +2,7 @@
 
 import json
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,14 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 class ModelOrigin(msgspec.Struct, frozen=True):
+    """Where a base model comes from, and what identifies its content."""
+
     name: str
     revision: str
     commit: str | None
-    """What the revision stood for, if the model is on the Hub."""
+    """The commit that the revision stood for, if the model is on the Hub."""
     fingerprint: str | None
-    """Of the files, if it is in a folder or at a URI."""
+    """A digest of the model's files, if it is in a folder or at a URI."""
 
     def fetch(self, patterns: list[str]) -> Path:
         return fetch(self.name, self.commit or self.revision, patterns).folder
@@ -45,9 +48,9 @@ class ModelShape:
     layers: int
     hidden: int
     attention_width: int
-    """Of a token's queries, keys, values and attention output together."""
+    """The total width of a token's queries, keys, values and attention output."""
     mlp_width: int
-    """Of all that a token passes through in one layer."""
+    """The intermediate width of a layer's MLP, or of all the experts that one token reaches."""
     vocabulary: int
     tied: bool
     """Whether the output layer is the embedding."""
@@ -55,8 +58,45 @@ class ModelShape:
     rotary: bool
 
 
+@dataclass(frozen=True)
+class ConfigSizes:
+    """The sizes in a text model's config, under whichever names its family gives them."""
+
+    lookup: Callable[[str], object]
+    """Returns a field, or None: of config.json on the driver, or of the loaded config on a worker."""
+
+    def first_of(self, *names: str, default: int = 0) -> int:
+        return next((value for value in map(self.lookup, names) if isinstance(value, int)), default)
+
+    @property
+    def hidden(self) -> int:
+        return self.first_of("hidden_size", "n_embd", "d_model")
+
+    @property
+    def layers(self) -> int:
+        return self.first_of("num_hidden_layers", "n_layer")
+
+    @property
+    def heads(self) -> int:
+        """The number of query heads, which is 0 in a model without attention."""
+        return self.first_of("num_attention_heads", "n_head")
+
+    @property
+    def head_dim(self) -> int:
+        return self.first_of("head_dim") or self.hidden // (self.heads or 1)
+
+    @property
+    def experts(self) -> int:
+        """The number of experts in a layer. A dense MLP counts as one."""
+        return self.first_of("num_local_experts") or self.first_of("num_experts", "n_routed_experts") or 1
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.first_of("num_experts_per_tok") or 1
+
+
 def resolve(model: ModelSettings, pinned: ModelOrigin | None = None) -> ModelOrigin:
-    """What the settings stand for now. A branch that has moved since `pinned` keeps its pinned commit."""
+    """Return the model that the settings name now. A branch that has moved keeps its `pinned` commit."""
     name = model.name_or_path
     if pinned and pinned.commit and (pinned.name, pinned.revision) == (name, model.revision):
         return pinned
@@ -69,36 +109,28 @@ def resolve(model: ModelSettings, pinned: ModelOrigin | None = None) -> ModelOri
 
 
 def check_unchanged(pinned: ModelOrigin) -> None:
-    """That the folder or URI holds, as seen from this machine, the model that the run started from."""
+    """Refuse a folder or URI that, seen from this machine, no longer holds the run's base model."""
     if pinned.fingerprint and _fingerprint(pinned.name) != pinned.fingerprint:
         raise AiosError(f"{pinned.name} is no longer the model that the run started from. Put that one back.")
 
 
 def shape_of(origin: ModelOrigin) -> ModelShape:
     folder = origin.fetch(DESCRIPTIONS)
-    whole = _json(folder / "config.json")
+    whole = read_json(folder / "config.json")
     config = {**whole, **(whole.get("text_config") or {})}
     if whole.get("quantization_config"):
         raise AiosError(f"{origin.name} is quantized, and cannot be trained. Use the model it was made from.")
 
-    def size(*names: str, default: int = 0) -> int:
-        return next((config[name] for name in names if isinstance(config.get(name), int)), default)
-
-    hidden, vocabulary = size("hidden_size", "n_embd", "d_model"), size("vocab_size")
-    layers, heads = (
-        size("num_hidden_layers", "n_layer"),
-        size("num_attention_heads", "n_head", default=1) or 1,
-    )
-    head = size("head_dim", default=hidden // heads)
-    experts = size("num_local_experts", "num_experts", "n_routed_experts") or 1
-    width = size("moe_intermediate_size", "intermediate_size", "n_inner", default=hidden * 8 // 3)
-    attention = 2 * head * (heads + size("num_key_value_heads", default=heads))
+    sizes = ConfigSizes(config.get)
+    hidden, layers, vocabulary = sizes.hidden, sizes.layers, sizes.first_of("vocab_size")
+    heads = sizes.heads or 1
+    attention = 2 * sizes.head_dim * (heads + sizes.first_of("num_key_value_heads", default=heads))
+    width = sizes.first_of("moe_intermediate_size", "intermediate_size", "n_inner", default=hidden * 8 // 3)
     tied = bool(config.get("tie_word_embeddings", True))
-    parameters = layers * hidden * (attention + 3 * width * experts) + vocabulary * hidden * (
-        1 if tied else 2
-    )
+    embeddings = vocabulary * hidden * (1 if tied else 2)
+    parameters = layers * hidden * (attention + 3 * width * sizes.experts) + embeddings
     if (index := folder / "model.safetensors.index.json").is_file():
-        totals = _json(index).get("metadata") or {}
+        totals = read_json(index).get("metadata") or {}
         each = 4 if "float32" in (whole.get("dtype"), whole.get("torch_dtype")) else 2
         parameters = totals.get("total_parameters") or totals.get("total_size", 0) // each or parameters
     return ModelShape(
@@ -106,15 +138,15 @@ def shape_of(origin: ModelOrigin) -> ModelShape:
         layers,
         hidden,
         attention,
-        width * (size("num_experts_per_tok") or 1),
+        width * sizes.experts_per_token,
         vocabulary,
         tied,
-        size("max_position_embeddings", "n_positions") or None,
+        sizes.first_of("max_position_embeddings", "n_positions") or None,
         any("rope" in name or "rotary" in name for name in config),
     )
 
 
-def _json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
@@ -122,7 +154,7 @@ def _json(path: Path) -> dict[str, Any]:
 
 
 def _fingerprint(location: str) -> str:
-    """Tells models apart without reading them whole: by ETags, or by bytes from all over each file."""
+    """Return a digest of a model without reading it whole: of ETags, or of bytes from all over each file."""
     storage, digest = open_storage(location), xxhash.xxh3_128()
     files = sorted(e for e in storage.entries() if matches(e.key, ["config.json", *SAFETENSORS, *PICKLES]))
     if len(files) < 2:

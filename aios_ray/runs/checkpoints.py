@@ -1,7 +1,8 @@
 """Where checkpoints lie, and which of them count.
 
-A checkpoint is safetensors files and a marker. Each file holds slices: runs of rows of some tensors. The
-marker is written last, and says which rows each file holds.
+A checkpoint is safetensors files and a completion marker, `checkpoint.json`. Each file holds slices: ranges
+of rows of some tensors. The marker says which rows each file holds. It is written last, which commits the
+checkpoint: one without a marker does not count.
 """
 
 from collections import defaultdict
@@ -23,14 +24,14 @@ DAMAGED_MARKER = "damaged.json"
 """What the marker of a skipped checkpoint is renamed to, so that it no longer counts."""
 
 
-class NoSoundCheckpoint(AiosError):
+class NoValidCheckpoint(AiosError):
     """The run has had checkpoints, and none verifies. Another attempt would find the same."""
 
 
 class StoredTensor(msgspec.Struct, frozen=True):
     name: str
     shape: list[int]
-    """Of the whole tensor. One without dimensions is stored as one row."""
+    """The shape of the full tensor. A scalar is stored as one row."""
 
     @property
     def rows(self) -> int:
@@ -45,24 +46,26 @@ class Slice(NamedTuple):
     stop: int
 
 
-class StoredFile(msgspec.Struct, frozen=True):
+class CheckpointFile(msgspec.Struct, frozen=True):
     name: Annotated[str, msgspec.Meta(pattern=r"\A[\w-]+\.safetensors\Z")]
     checksum: int
     slices: list[Slice]
 
 
 class Marker(msgspec.Struct, frozen=True):
+    """A checkpoint's completion marker, `checkpoint.json`: its metadata, and the index of its files."""
+
     step: int
     """The position in the schedule and in the plan. With the seed, it is also all of the random state."""
     seed: int
     attempt: str
     precision: str
     tensors: list[StoredTensor]
-    files: list[StoredFile]
+    files: list[CheckpointFile]
 
 
 class LastCheckpoint(msgspec.Struct, frozen=True):
-    """Written after each marker and apart from it, so that a lost marker is told from an unwritten one."""
+    """The newest committed step, stored apart from its marker to tell a lost marker from an unwritten one."""
 
     step: int
 
@@ -74,14 +77,14 @@ def checksum(data: bytes | memoryview) -> int:
 
 def write_file(
     run: Run, step: int, writer: tuple[str, int], number: int, data: memoryview, slices: list[Slice]
-) -> StoredFile:
+) -> CheckpointFile:
     """Store one file of `writer`, an attempt and a rank, under a name that no other attempt uses."""
     name = f"{writer[0]}-{writer[1]}-{number}.safetensors"
     run.storage.put(run.key(_path(step, name)), data)
-    return StoredFile(name, checksum(data), slices)
+    return CheckpointFile(name, checksum(data), slices)
 
 
-def read_file(run: Run, step: int, file: StoredFile) -> bytes:
+def read_file(run: Run, step: int, file: CheckpointFile) -> bytes:
     path = _path(step, file.name)
     try:
         data = run.storage.get(run.key(path))
@@ -104,18 +107,18 @@ def read_marker(run: Run, step: int) -> Marker:
 
 def kept_steps(run: Run) -> list[int]:
     """Return the steps whose checkpoint has a marker, oldest first."""
-    return _having(run, MARKER)
+    return _steps_with(run, MARKER)
 
 
 def committed_steps(run: Run) -> list[int]:
     """Return the steps that a resume must try, oldest first: those with a marker, and a newer one without."""
-    steps = _having(run, MARKER)
-    last = _last_committed_step(run) or (0 if steps else _step_that_the_first_worker_passed(run))
+    steps = _steps_with(run, MARKER)
+    last = _last_committed_step(run) or (0 if steps else _step_committed_by_rank_0(run))
     return [*steps, last] if last > max(steps, default=0) else steps
 
 
 def check_markers(run: Run) -> None:
-    """Stop a run that has had checkpoints and has no sound marker, before any worker is claimed for it."""
+    """Stop a run that has had checkpoints and has no valid marker, before any worker is claimed for it."""
     faults = []
     for step in reversed(committed_steps(run)):
         try:
@@ -124,12 +127,12 @@ def check_markers(run: Run) -> None:
         except DamagedRecord as error:
             faults.append((step, str(error)))
     if faults:
-        raise no_sound_checkpoint(run, faults)
+        raise no_valid_checkpoint(run, faults)
 
 
-def no_sound_checkpoint(run: Run, faults: Sequence[tuple[int, str]]) -> NoSoundCheckpoint:
+def no_valid_checkpoint(run: Run, faults: Sequence[tuple[int, str]]) -> NoValidCheckpoint:
     listed = "".join(f"  step {step}: {fault}\n" for step, fault in faults)
-    return NoSoundCheckpoint(
+    return NoValidCheckpoint(
         f"The run {run.name} cannot resume, because none of its checkpoints verifies:\n{listed}"
         "Nothing was removed. Put back a copy of these files and run the same command again. To train anew, "
         "add --restart, which sets the old run aside."
@@ -174,9 +177,9 @@ def discard_after(run: Run, step: int) -> None:
 
 
 def _check_complete(marker: Marker) -> None:
-    """Refuse slices that leave out or repeat a row: such a checkpoint would replace a sound one."""
+    """Refuse slices that leave out or repeat a row: such a checkpoint would replace a valid one."""
     reached = [0] * len(marker.tensors)
-    for tensor, start, stop in sorted(piece for file in marker.files for piece in file.slices):
+    for tensor, start, stop in sorted(stored_slice for file in marker.files for stored_slice in file.slices):
         reached[tensor] = stop if start == reached[tensor] else -1
     for stored, rows in zip(marker.tensors, reached, strict=True):
         if rows != stored.rows:
@@ -192,10 +195,10 @@ def _last_committed_step(run: Run) -> int:
     return next((step for step in reversed(resumed) if step is not None), 0)
 
 
-def _step_that_the_first_worker_passed(run: Run) -> int:
+def _step_committed_by_rank_0(run: Run) -> int:
     """Return a step that the files alone show to have been committed, or 0.
 
-    The first worker writes the marker, and begins no further checkpoint until it has.
+    Rank 0 writes the marker, and begins no further checkpoint until it has.
     """
     steps_of: dict[str, set[int]] = defaultdict(set)
     for step in _begun_steps(run):
@@ -215,7 +218,7 @@ def _begun_steps(run: Run) -> list[int]:
     return sorted(int(name) for name in run.storage.folders(run.key(FOLDER)) if name.isdecimal())
 
 
-def _having(run: Run, name: str) -> list[int]:
+def _steps_with(run: Run, name: str) -> list[int]:
     return [step for step in _begun_steps(run) if _exists(run, step, name)]
 
 

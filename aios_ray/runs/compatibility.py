@@ -19,7 +19,7 @@ def check_length(model: ModelOrigin, shape: ModelShape, longest_row: int) -> Non
 
 
 def check_tokenizer(model: ModelOrigin, dataset_tokenizer: Path) -> None:
-    """Ids from another tokenizer would train without any error, and teach nonsense."""
+    """Warn if the dataset has another vocabulary: its ids would train without error, and teach nonsense."""
     own, theirs = _vocabulary(model.fetch(["tokenizer.json"])), _vocabulary(dataset_tokenizer)
     if own and theirs and len(own & theirs) < _SAME_TOKENS * min(len(own), len(theirs)):
         console.warn(

@@ -20,7 +20,7 @@ class ComputePath(msgspec.Struct, frozen=True):
     micro_batch_sequences: int
     recomputed_layers: int
     layers: int
-    """That could be recomputed."""
+    """The number of layers that could be recomputed."""
 
     def __str__(self) -> str:
         return (
@@ -40,11 +40,11 @@ class Attempt(msgspec.Struct):
     resumed_from: int | None = None
     last_step: int | None = None
     ended: str | None = None
-    """`FINISHED`, or why not. None while it runs, and if its driver was killed."""
+    """`FINISHED`, or why the attempt failed. None while it runs, and if its driver was killed."""
     notes: list[str] = []
     path: ComputePath | None = None
     seconds: dict[str, float] = {}
-    """The longest that the first worker took for each thing that is not a step, such as `load`."""
+    """The longest time that rank 0 took for each stage other than a step, such as `load`."""
 
 
 class History(msgspec.Struct):
@@ -52,7 +52,7 @@ class History(msgspec.Struct):
 
 
 def read_history(run: Run) -> History:
-    """Training does not depend on the history, so a damaged one starts anew."""
+    """Return the run's history. Training does not depend on it, so a damaged one starts anew."""
     with suppress(DamagedRecord):
         return run.read(HISTORY, History) or History()
     return History()

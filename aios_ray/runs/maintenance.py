@@ -45,22 +45,19 @@ def named_run(storage: Storage, name: str) -> Run:
 
 
 def pinned_datasets(storage: Storage) -> dict[str, list[str]]:
-    """The key of each dataset that an unfinished run needs, with the names of those runs."""
+    """Return the key of each dataset that an unfinished run needs, with the names of those runs."""
     needed: dict[str, list[str]] = {}
     for run in all_runs(storage):
-        if not storage.head(run.key(RESULT)) and (pin := run.read(RUN_SPEC, RunSpec)):
-            needed.setdefault(pin.dataset_key, []).append(run.name)
+        if not storage.head(run.key(RESULT)) and (run_spec := run.read(RUN_SPEC, RunSpec)):
+            needed.setdefault(run_spec.dataset_key, []).append(run.name)
     return needed
 
 
 def overview(run: Run) -> dict[str, Any]:
-    """What `aios runs ls` shows. One unreadable run does not hide the others."""
+    """Return what `aios runs ls` shows of a run. An unreadable run gets a status, and hides no others."""
     try:
-        pin, layout, result = (
-            run.read(RUN_SPEC, RunSpec),
-            run.read(STEP_INDEX, StepIndex),
-            run.read(RESULT, Result),
-        )
+        run_spec, step_index = run.read(RUN_SPEC, RunSpec), run.read(STEP_INDEX, StepIndex)
+        result = run.read(RESULT, Result)
         progress = run.read(PROGRESS, WorkerProgress) or WorkerProgress("")
     except AiosError as error:
         return {"name": run.name, "status": "unreadable", "error": str(error)}
@@ -70,17 +67,18 @@ def overview(run: Run) -> dict[str, Any]:
         "name": run.name,
         "status": "finished" if result else "running" if live else "unfinished",
         "step": result.steps if result else progress.step,
-        "steps": layout and layout.steps,
+        "steps": step_index and step_index.steps,
         "loss": progress.loss,
-        "base_model": pin and pin.model.name,
-        "dataset_key": pin and pin.dataset_key,
-        "created": pin and pin.created,
+        "base_model": run_spec and run_spec.model.name,
+        "dataset_key": run_spec and run_spec.dataset_key,
+        "created": run_spec and run_spec.created,
     }
 
 
 def details(run: Run) -> dict[str, Any]:
-    pin, brief = read_run_spec(run), overview(run)
-    assert pin
+    """Return what `aios runs show` shows of a run."""
+    run_spec, brief = read_run_spec(run), overview(run)
+    assert run_spec
     evaluated = [metrics for metrics in read_metrics(run) if "eval_loss" in metrics]
     return {
         **brief,
@@ -90,14 +88,14 @@ def details(run: Run) -> dict[str, Any]:
         "metrics": run.url(METRICS),
         "report": run.url(REPORT) if run.storage.head(run.key(REPORT)) else None,
         "bytes": sum(entry.size for entry in run.storage.entries(run.key())),
-        "settings": pin.settings(),
-        "versions": pin.versions,
+        "settings": run_spec.settings(),
+        "versions": run_spec.versions,
         "attempts": msgspec.to_builtins(read_history(run).attempts),
     }
 
 
 def holds_training(run: Run) -> bool:
-    """Tell whether the run's folder has a model or has had a checkpoint, with or without a pin."""
+    """Return whether the run has a model or has had a checkpoint, with or without a run spec."""
     return bool(run.storage.head(run.key(RESULT)) or checkpoints.committed_steps(run))
 
 
@@ -116,13 +114,13 @@ def set_aside(run: Run) -> Run:
 
 
 def finish_move(run: Run) -> None:
-    """Files move one by one, so each writer first completes a move that was cut short."""
+    """Complete a move that was begun, if any. Files move one by one, so every new writer calls this."""
     move, storage = run.read(MOVING, _Move), run.storage
     if move is None:
         return
     aside = Run(storage, move.to)
-    if (pin := storage.find(run.key(RUN_SPEC))) is not None:
-        storage.put(aside.key(RUN_SPEC), pin)
+    if (run_spec := storage.find(run.key(RUN_SPEC))) is not None:
+        storage.put(aside.key(RUN_SPEC), run_spec)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda file: storage.move(run.key(file), aside.key(file)), _files(run)))
     if storage.head(run.key(RESULT)):
@@ -132,7 +130,7 @@ def finish_move(run: Run) -> None:
 
 
 def clear(run: Run) -> None:
-    """Remove all of a run whose lease the caller holds. The pin goes last, so this can be repeated."""
+    """Remove all of a run whose lease the caller holds. The run spec goes last, so this can be repeated."""
     run.storage.delete([run.key(RESULT)])
     run.storage.delete(map(run.key, _files(run)))
     run.storage.delete([run.key(MOVING), run.key(RUN_SPEC)])

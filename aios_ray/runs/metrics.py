@@ -1,4 +1,4 @@
-"""The first worker's account of an attempt: `metrics.jsonl`, and the progress that the driver shows."""
+"""What rank 0 records of an attempt: `metrics.jsonl`, and the progress that the driver shows."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ Metrics = dict[str, Any]
 class WorkerProgress(msgspec.Struct):
     attempt: str
     resumed_from: int | None = None
-    """None until the workers are ready for their first step."""
+    """The step that the attempt resumed from, or None until the workers are ready for their first step."""
     step: int = 0
     loss: float | None = None
     tokens_per_second: float | None = None
@@ -35,7 +35,7 @@ class WorkerProgress(msgspec.Struct):
 
 
 def read_metrics(run: Run) -> list[Metrics]:
-    """One entry for each step. A line that someone has broken is left out."""
+    """Return the metrics of each step. A line that someone has broken is left out."""
     found = []
     for line in (run.storage.find(run.key(METRICS)) or b"").splitlines():
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
@@ -44,19 +44,19 @@ def read_metrics(run: Run) -> list[Metrics]:
 
 
 class MetricsWriter:
-    """Writes from a thread of its own, so that a slow storage never holds up a step."""
+    """Stores metrics and progress from a thread of its own, so that a slow storage never holds up a step."""
 
     def __init__(self, worker_spec: WorkerSpec) -> None:
         self.progress = WorkerProgress(worker_spec.attempt)
         self.stop_asked = False
-        self._assignment, self._run = worker_spec, worker_spec.run
+        self._worker_spec, self._run = worker_spec, worker_spec.run
         self._lines: list[bytes] = []
         self._lines_stored = 0
         self._next_store = 0.0
         self._storing = threading.Lock()
         self._failure: AiosError | None = None
         self._closed = threading.Event()
-        self._writer = threading.Thread(target=self._keep_writing, name="journal", daemon=True)
+        self._writer = threading.Thread(target=self._keep_writing, name="metrics", daemon=True)
 
     def __enter__(self) -> Self:
         self._writer.start()
@@ -100,12 +100,12 @@ class MetricsWriter:
         self.progress.seconds = known | {name: max(seconds, known.get(name, 0))}
 
     def store_metrics(self) -> None:
-        """An object cannot be appended to, so the file is written whole, and less often as it grows."""
+        """Store `metrics.jsonl` whole, as objects cannot be appended to, and so less often as it grows."""
         with self._storing:
             lines = self._lines[:]
             if len(lines) != self._lines_stored:
                 content = b"".join(lines)
-                self._assignment.check_writer()
+                self._worker_spec.check_writer()
                 self._run.storage.put(self._run.key(METRICS), content)
                 self._lines_stored = len(lines)
                 pause = max(_METRICS_SECONDS, len(content) / _METRICS_BYTES_PER_SECOND)

@@ -40,7 +40,7 @@ _FORMAT_1_TRAIN: Fields = {
     "precision": "auto",
 }
 _FORMAT_1_LORA: Fields = {"rank": 16, "alpha": None, "dropout": 0.0, "target_modules": []}
-"""What a run of format 1 trained with, for each setting that its pin lacks."""
+"""What a run of format 1 trained with, for each setting that its run spec lacks."""
 
 
 class _Versioned(msgspec.Struct):
@@ -74,7 +74,7 @@ def _marker_is_intact(version: int, content: bytes, fields: Fields) -> bool:
 
 
 def _marker_from_1(marker: Fields, _storage: Storage, _key: str) -> Fields:
-    """Format 1 gave each rank one file for each group of tensors, and cut rows as `torch.chunk` does."""
+    """Add the slices. Format 1 had a file for each rank and tensor group, cut as `torch.chunk` does."""
     tensors = [{"name": name, "shape": shape} for group in marker["groups"] for name, shape in group.items()]
     positions = {tensor["name"]: position for position, tensor in enumerate(tensors)}
     files = []
@@ -92,34 +92,34 @@ def _marker_from_1(marker: Fields, _storage: Storage, _key: str) -> Fields:
     return {**kept, "tensors": tensors, "files": files}
 
 
-def _pin_from_1(pin: Fields, storage: Storage, key: str) -> Fields:
-    """Format 1 pinned the settings as they were written, not as they were resolved."""
-    train = _FORMAT_1_TRAIN | pin["train"]
+def _run_spec_from_1(run_spec: Fields, storage: Storage, key: str) -> Fields:
+    """Resolve the settings of a run spec, which format 1 pinned as they were written."""
+    train = _FORMAT_1_TRAIN | run_spec["train"]
     if train["max_steps"] is not None:
         train["epochs"] = None
     if train["warmup_steps"] is not None:
         train["warmup_fraction"] = None
     if train["precision"] == "auto":
         train["precision"] = _precision_of_newest_marker(storage, key.rpartition("/")[0]) or "auto"
-    if (lora := pin["lora"]) is not None:
+    if (lora := run_spec["lora"]) is not None:
         lora = _FORMAT_1_LORA | lora
         lora["alpha"] = lora["alpha"] or 2 * lora["rank"]
         lora["target_modules"] = sorted(set(lora["target_modules"]))
-    return pin | {"train": train, "lora": lora}
+    return run_spec | {"train": train, "lora": lora}
 
 
 def _precision_of_newest_marker(storage: Storage, run_folder: str) -> str | None:
     steps = [name for name in storage.folders(f"{run_folder}/checkpoints") if name.isdecimal()]
     for step in sorted(steps, key=int, reverse=True):
         key = f"{run_folder}/checkpoints/{step}/checkpoint.json"
-        # Whoever loads that checkpoint reports its fault. The pin can be read without it.
+        # Whoever loads that checkpoint reports its fault. The run spec can be read without it.
         with suppress(*UNREADABLE, NewerFormat):
             return str(migrated(storage, key, storage.find(key) or b"")["precision"])
     return None
 
 
 _MIGRATIONS: dict[tuple[str, int], Callable[[Fields, Storage, str], Fields]] = {
-    ("run.json", 1): _pin_from_1,
+    ("run.json", 1): _run_spec_from_1,
     ("checkpoint.json", 1): _marker_from_1,
 }
-"""By file name and format: what makes the next format of it. Any other record is the same in both."""
+"""The migration to the next format, by file name and format. Any other record is the same in both."""

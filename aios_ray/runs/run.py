@@ -39,7 +39,7 @@ class DamagedRecord(AiosError):
 
 
 class Result(msgspec.Struct, frozen=True):
-    """Written once the model is whole. A run that has it is finished."""
+    """The record of a finished run. It is written once the exported model is whole."""
 
     steps: int
     finished: str
@@ -47,6 +47,8 @@ class Result(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Run:
+    """One training under one name: its folder in the storage."""
+
     storage: Storage
     name: str
 

@@ -36,14 +36,14 @@ class RunSpec(msgspec.Struct, frozen=True):
     plan_version: int
     lora: dict[str, Any] | None
     train: dict[str, Any]
-    """Like `lora`, as resolved. Only `precision` can be `auto`, until the workers have pinned theirs."""
+    """The `train` settings, resolved like `lora`. Only `precision` can be `auto`, until workers pin it."""
     data: dict[str, Any]
     """The settings that made the dataset. Only its key is compared; these explain a difference."""
     versions: dict[str, str]
     created: str
 
     def __post_init__(self) -> None:
-        """Refuse a pin that lacks a setting: today's default need not be what the run trained with."""
+        """Refuse a run spec that lacks a setting: today's default need not be what the run trained with."""
         lacking = [
             f"train.{n}" for n in TrainSettings.model_fields.keys() - FREE_SETTINGS - self.train.keys()
         ]
@@ -57,7 +57,7 @@ class RunSpec(msgspec.Struct, frozen=True):
         return None if self.lora is None else LoraSettings(**self.lora)
 
     def settings(self) -> dict[str, Any]:
-        """The pinned settings under their dotted names."""
+        """Return the pinned settings under their dotted names."""
         return dict(_flat({"model": {"lora": self.lora}, "train": self.train}))
 
 
@@ -68,6 +68,7 @@ class PinnedPrecision(msgspec.Struct, frozen=True):
 
 
 def pin_run(run: Run, job: Job, model: ModelOrigin, dataset_key: str) -> RunSpec:
+    """Store the run spec of a new run, and return it."""
     lora, train = _resolved(job)
     new = RunSpec(dataset_key, model, PLAN_VERSION, lora, train, _data(job), library_versions(), now())
     if not run.storage.create(run.key(RUN_SPEC), encoded(new)):
@@ -76,64 +77,68 @@ def pin_run(run: Run, job: Job, model: ModelOrigin, dataset_key: str) -> RunSpec
 
 
 def read_run_spec(run: Run) -> RunSpec | None:
-    """Return the run's pin, with the precision that its workers have pinned in place of `auto`."""
-    pinned = run.read(RUN_SPEC, RunSpec)
-    if pinned and pinned.train["precision"] == "auto" and (stored := run.read(PRECISION, PinnedPrecision)):
-        return msgspec.structs.replace(pinned, train=pinned.train | {"precision": stored.precision})
-    return pinned
+    """Return the run spec, with the precision that its workers have pinned in place of `auto`."""
+    run_spec = run.read(RUN_SPEC, RunSpec)
+    if (
+        run_spec
+        and run_spec.train["precision"] == "auto"
+        and (stored := run.read(PRECISION, PinnedPrecision))
+    ):
+        return msgspec.structs.replace(run_spec, train=run_spec.train | {"precision": stored.precision})
+    return run_spec
 
 
-def pinned_precision(run: Run, pinned: RunSpec, resolved_here: Precision) -> Precision:
+def pinned_precision(run: Run, run_spec: RunSpec, resolved_here: Precision) -> Precision:
     """Return the precision that the run computes in, pinning `resolved_here` if it has none yet.
 
     Every worker calls this by itself. The record is put only if absent, so all get the same answer.
     """
-    if pinned.train["precision"] != "auto":
-        return cast(Precision, pinned.train["precision"])
+    if run_spec.train["precision"] != "auto":
+        return cast(Precision, run_spec.train["precision"])
     while (stored := run.read(PRECISION, PinnedPrecision)) is None:
         run.storage.create(run.key(PRECISION), encoded(PinnedPrecision(resolved_here)))
     return stored.precision
 
 
-def as_pinned(job: Job, pinned: RunSpec) -> Job:
+def as_pinned(job: Job, run_spec: RunSpec) -> Job:
     """Return the job with the run's precision in place of `auto`, so that memory is estimated for that."""
-    return job.with_train(precision=pinned.train["precision"]) if job.train.precision == "auto" else job
+    return job.with_train(precision=run_spec.train["precision"]) if job.train.precision == "auto" else job
 
 
-def resolve_model(job: Job, run: Run, pinned: RunSpec | None) -> ModelOrigin:
-    """Return the model that the job starts from. Refuse a job that differs from `pinned`."""
+def resolve_model(job: Job, run: Run, run_spec: RunSpec | None) -> ModelOrigin:
+    """Return the model that the job starts from. Refuse a job that differs from `run_spec`."""
     assert job.model
-    model = base_model.resolve(job.model, pinned.model if pinned else None)
-    if pinned:
-        _check_settings(run, pinned, job, model)
+    model = base_model.resolve(job.model, run_spec.model if run_spec else None)
+    if run_spec:
+        _check_settings(run, run_spec, job, model)
     return model
 
 
-def _check_settings(run: Run, pinned: RunSpec, job: Job, model: ModelOrigin) -> None:
-    lora, train = _resolved(as_pinned(job, pinned))
-    if pinned.train["precision"] == "auto" and not run.storage.head(run.key(RESULT)):
+def _check_settings(run: Run, run_spec: RunSpec, job: Job, model: ModelOrigin) -> None:
+    lora, train = _resolved(as_pinned(job, run_spec))
+    if run_spec.train["precision"] == "auto" and not run.storage.head(run.key(RESULT)):
         train["precision"] = "auto"  # No step has been kept, so the next workers may pin any.
-    differences = _differences(pinned.settings(), dict(_flat({"model": {"lora": lora}, "train": train})))
-    if (pinned.model.commit, pinned.model.fingerprint) != (model.commit, model.fingerprint):
-        differences.append(f"the model: was {pinned.model}, now {model}")
-    if pinned.plan_version != PLAN_VERSION:
-        differences.append(f"aios-ray's batch order: was version {pinned.plan_version}, now {PLAN_VERSION}")
+    differences = _differences(run_spec.settings(), dict(_flat({"model": {"lora": lora}, "train": train})))
+    if (run_spec.model.commit, run_spec.model.fingerprint) != (model.commit, model.fingerprint):
+        differences.append(f"the model: was {run_spec.model}, now {model}")
+    if run_spec.plan_version != PLAN_VERSION:
+        differences.append(f"aios-ray's batch order: was version {run_spec.plan_version}, now {PLAN_VERSION}")
     if differences:
         raise _refusal(run, differences, "change these back")
 
 
-def check_dataset(run: Run, pinned: RunSpec, job: Job, dataset_key: str) -> None:
-    if dataset_key != pinned.dataset_key:
-        causes = _differences(pinned.data, _data(job)) or ["the contents of a source or of the tokenizer"]
+def check_dataset(run: Run, run_spec: RunSpec, job: Job, dataset_key: str) -> None:
+    if dataset_key != run_spec.dataset_key:
+        causes = _differences(run_spec.data, _data(job)) or ["the contents of a source or of the tokenizer"]
         raise _refusal(
             run,
-            [f"the dataset: was {pinned.dataset_key}, now {dataset_key}", *causes],
-            f"put `key: {pinned.dataset_key}` under `data`, as data.key in place of the sources",
+            [f"the dataset: was {run_spec.dataset_key}, now {dataset_key}", *causes],
+            f"put `key: {run_spec.dataset_key}` under `data`, as data.key in place of the sources",
         )
 
 
 def library_versions() -> dict[str, str]:
-    """Return the versions of those that are installed, which aios-ray is not if it runs from a checkout."""
+    """Return the installed versions of the libraries that a run records. A checkout of aios-ray has none."""
     found = {library: next(iter(distributions(name=library)), None) for library in _LIBRARIES}
     return {library: installed.version for library, installed in found.items() if installed}
 

@@ -19,6 +19,7 @@ class StorageUnreachable(Interruption):
 
 
 def is_transient(error: StorageError) -> bool:
+    """Return whether a storage error may pass, so that a restart is worth trying."""
     return not isinstance(error, Missing | Refused)
 
 
@@ -27,14 +28,14 @@ class WorkerSpec:
     job: Job
     attempt: str
     ticket: Ticket
-    """The driver's hold on the run."""
+    """Proof of the driver's lease on the run."""
 
     @property
     def run(self) -> Run:
         return Run(open_storage(self.job.storage), self.job.name)
 
     def check_storage(self) -> None:
-        """On a worker: that it sees the very storage that the driver writes to."""
+        """Fail unless this worker sees the very storage that the driver writes to."""
         where = f"A training worker on {socket.gethostname()}"
         try:
             if self.ticket.holds(self.run.storage):
@@ -50,6 +51,6 @@ class WorkerSpec:
         )
 
     def check_writer(self) -> None:
-        """Before a write that others rely on."""
+        """Fail if the driver has lost its lease. Call this before a write that others rely on."""
         if not self.ticket.holds(self.run.storage):
             raise AiosError(f"Another process has taken over the run {self.job.name}, so this one stops.")

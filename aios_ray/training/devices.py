@@ -23,14 +23,14 @@ def resolve_precision(setting: str, device: torch.device) -> Precision:
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
-    """The weights are in `precision` already. This is for fp32 buffers that a model mixes into its states."""
+    """Return autocast for `precision`. Weights need none, but some models mix in fp32 buffers."""
     if precision == "bf16" and torch.amp.is_autocast_available(device.type):
         return torch.autocast(device.type, torch.bfloat16)
     return nullcontext()
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy from the CPU without waiting for the work that a GPU has queued, which needs pinned memory."""
+    """Copy a CPU tensor to `device` without a sync, which on a GPU needs pinned memory."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from traceback import extract_tb
+from enum import Enum
+from traceback import walk_tb
 
 import torch
 import torch.distributed as dist
@@ -19,22 +20,36 @@ from aios_ray.runs.worker_spec import Interruption, WorkerSpec, is_transient
 from aios_ray.storage import StorageError
 from aios_ray.training.parallel.context import DistributedContext
 
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED", re.IGNORECASE
-)
-_OF_A_GPU = re.compile(r"cuda|cublas|cudnn|triton", re.IGNORECASE)
-_COMPILER_FRAME = re.compile(r"torch[/\\]_(inductor|dynamo)[/\\]")
-_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
-_NETWORK = re.compile(r"gloo|nccl|connection (closed|reset)", re.IGNORECASE)
+_CUDA_OUT_OF_MEMORY, _CUDA_ASSERT = 2, 710
+"""`cudaErrorMemoryAllocation` and `cudaErrorAssert`, as the `error_code` of a `torch.AcceleratorError`."""
+_COMPILER_PACKAGES = ("torch._inductor.", "torch._dynamo.")
+
+
+class _Wording(Enum):
+    """What only a message tells, because torch gives it neither a type nor a code of its own.
+
+    gloo, the CPU allocator, cuBLAS, cuDNN and Triton all raise a plain `RuntimeError`, and NCCL raises a
+    `DistBackendError` whatever the cause.
+    """
+
+    OUT_OF_MEMORY = r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED"
+    GPU_LIBRARY = r"cuda|cublas|cudnn|triton"
+    NETWORK = r"gloo|nccl|connection (closed|reset)"
+    TIMEOUT = r"timed out|timeout"
+
+    def matches(self, error: Exception) -> bool:
+        # A timeout in NCCL's cause is a socket's, not the collective's.
+        text = _first_line(error) + ("" if self is _Wording.TIMEOUT else f" {_nccl_cause(error)}")
+        return isinstance(error, RuntimeError) and bool(re.search(self.value, text, re.IGNORECASE))
 
 
 class FailedInCompiledCode(AiosError):
-    """A failure within the compiler or what it has made, which an uncompiled model may not have."""
+    """A failure within the compiler or the code that it generated, which an uncompiled model may not have."""
 
 
 @contextmanager
-def explained(job: Job) -> Iterator[None]:
-    """Whatever goes wrong inside leaves as an `AiosError`, and as an `Interruption` if worth a retry."""
+def classifying_failures(job: Job) -> Iterator[None]:
+    """Raise every failure of the body as an `AiosError`, and as an `Interruption` if it is transient."""
     try:
         yield
     except StorageError as error:
@@ -46,44 +61,60 @@ def explained(job: Job) -> Iterator[None]:
     except AiosError:
         raise
     except Exception as error:
-        text = str(error).strip().partition("\n")[0]
-        # NCCL's first line is much the same whatever went wrong.
-        cause = str(error).partition("Last error:")[2].strip().partition("\n")[0]
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text + cause):
-            on_device = isinstance(error, torch.OutOfMemoryError) or _OF_A_GPU.search(text + cause)
-            on_host = torch.cuda.is_initialized() and not on_device
-            raise (fit.out_of_host_memory() if on_host else fit.out_of_memory(job)) from error
-        if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _NETWORK.search(text)):
-            if _TIMED_OUT.search(text):
-                minutes = job.train.hang_timeout_minutes
-                raise Interruption(
-                    f"A worker hung: the others timed out after {minutes:g} minutes "
-                    "(train.hang_timeout_minutes)."
-                ) from error
-            said = f" NCCL says: {cause.rstrip('.')}." if cause else ""
-            raise Interruption(f"The workers lost their connection to each other.{said}") from error
-        if isinstance(error, torch.AcceleratorError) and "device-side assert" not in text:
-            raise Interruption(f"A GPU failed: {text}") from error
-        in_compiled_code = any(_COMPILER_FRAME.search(f.filename) for f in extract_tb(error.__traceback__))
-        raise (FailedInCompiledCode if in_compiled_code else AiosError)(
-            f"Training failed in a way that a restart would repeat: {type(error).__name__}: {text}\n"
-            "`aios --traceback train ...` shows where."
-        ) from error
+        raise _classify(error, job) from error
+
+
+def _classify(error: Exception, job: Job) -> AiosError:
+    """Return the error to report for one that torch or the model's code has raised."""
+    cuda_code = getattr(error, "error_code", None) if isinstance(error, torch.AcceleratorError) else None
+    if isinstance(error, torch.OutOfMemoryError) or cuda_code == _CUDA_OUT_OF_MEMORY:
+        return fit.out_of_memory(job)
+    if isinstance(error, torch.AcceleratorError) and cuda_code != _CUDA_ASSERT:
+        return Interruption(f"A GPU failed: {_first_line(error)}")
+    if isinstance(error, MemoryError) or _Wording.OUT_OF_MEMORY.matches(error):
+        on_host = torch.cuda.is_initialized() and not _Wording.GPU_LIBRARY.matches(error)
+        return fit.out_of_host_memory() if on_host else fit.out_of_memory(job)
+    if isinstance(error, dist.DistError) or _Wording.NETWORK.matches(error):
+        if _Wording.TIMEOUT.matches(error):
+            minutes = job.train.hang_timeout_minutes
+            return Interruption(
+                f"A worker hung: the others timed out after {minutes:g} minutes (train.hang_timeout_minutes)."
+            )
+        detail = f" NCCL says: {cause.rstrip('.')}." if (cause := _nccl_cause(error)) else ""
+        return Interruption(f"The workers lost their connection to each other.{detail}")
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    in_compiled_code = any(module.startswith(_COMPILER_PACKAGES) for module in modules)
+    return (FailedInCompiledCode if in_compiled_code else AiosError)(
+        f"Training failed in a way that a restart would repeat: {type(error).__name__}: "
+        f"{_first_line(error)}\n`aios --traceback train ...` shows where."
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _nccl_cause(error: Exception) -> str:
+    """Return the cause that NCCL appends, if any. Its first line is much the same whatever went wrong."""
+    return str(error).partition("Last error:")[2].strip().partition("\n")[0]
 
 
 @contextmanager
-def stepping_down(
-    worker_spec: WorkerSpec, group: DistributedContext, progress: WorkerProgress
+def falling_back(
+    worker_spec: WorkerSpec, dist_context: DistributedContext, progress: WorkerProgress
 ) -> Iterator[None]:
-    """Around `explained`: turn a failure that a leaner path may avoid into a restart on that path.
+    """Turn a failure that a leaner compute path may avoid into a restart on that path.
 
-    The failing worker stores that itself, since under torchrun no driver hears of it.
+    This goes around `classifying_failures`. The failing worker itself stores what the next attempt must
+    avoid, since under torchrun no driver hears of it.
     """
     job, run = worker_spec.job, worker_spec.run
     try:
         yield
     except fit.OutOfMemory as error:
-        if retry := fit.step_down(run, job, group.size, group.device.type == "cuda", progress):
+        if retry := fit.retry_with_less_memory(
+            run, job, dist_context.world_size, dist_context.device.type == "cuda", progress
+        ):
             raise retry from error
         raise
     except FailedInCompiledCode as error:

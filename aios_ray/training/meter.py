@@ -1,4 +1,4 @@
-"""How fast a step was, and how much memory it took."""
+"""What a step's speed and memory are measured with: FLOPs, and a device's peak speed and memory."""
 
 import math
 
@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 from aios_ray.batching.micro_batches import FlopCounter
 from aios_ray.gpus import find_gpu
 from aios_ray.job import TrainSettings
+from aios_ray.runs.base_model import ConfigSizes
 
 
-def peak_flops_of(device: torch.device) -> float | None:
+def peak_flops(device: torch.device) -> float | None:
     """Return the dense bf16 peak of `device`, if it is a known GPU."""
     gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     return gpu.bf16_flops if gpu else None
@@ -31,7 +32,7 @@ def allowed_gpu_bytes(device: torch.device, train: TrainSettings) -> int:
 
 
 def peak_memory(device: torch.device) -> int:
-    """On a GPU, the most that was allocated since the last call; on a CPU, what the process holds now."""
+    """Return the most bytes that a GPU held since the last call, or what a CPU process holds now."""
     if device.type != "cuda":
         return psutil.Process().memory_info().rss
     peak = torch.cuda.max_memory_allocated(device)
@@ -40,23 +41,21 @@ def peak_memory(device: torch.device) -> int:
 
 
 def cost_of(model: PreTrainedModel) -> FlopCounter:
-    """Return the arithmetic that rows need: no padding, no recomputation, and logits only at labels."""
+    """Return the model's FLOP counter. It counts no padding, no recomputation, and logits only at labels."""
     config = model.config.get_text_config()
+    sizes = ConfigSizes(lambda name: getattr(config, name, None))
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    tables = {*head.parameters(), *embedding.parameters()}
-    experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
-    active = (getattr(config, "num_experts_per_tok", None) or 1) / experts if experts else 1
+    embeddings = {*head.parameters(), *embedding.parameters()}
+    active = sizes.experts_per_token / sizes.experts if sizes.experts > 1 else 1
 
     def flops(weight: torch.Tensor) -> int:
-        """Forward, the input's gradient, and the weight's own."""
+        """Return a weight's FLOPs for a token: forward, the input's gradient, and its own if trained."""
         return weight.numel() * (6 if weight.requires_grad else 4)
 
     per_token = sum(
         flops(weight) * (active if ".experts." in name else 1)
         for name, weight in model.get_decoder().named_parameters()
-        if weight not in tables
+        if weight not in embeddings
     )
-    heads = getattr(config, "num_attention_heads", 0)
-    width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    per_pair = 12 * getattr(config, "num_hidden_layers", 0) * width
+    per_pair = 12 * sizes.layers * sizes.heads * sizes.head_dim if sizes.heads else 0
     return FlopCounter(per_token, sum(map(flops, head.parameters())), per_pair)

@@ -1,4 +1,4 @@
-"""What is trained for: the loss, as a function of the labels' log-probabilities."""
+"""Objectives: the loss, as a function of the labels' log-probabilities."""
 
 from typing import Protocol
 
@@ -11,13 +11,15 @@ LOSS = "loss"
 
 
 class Objective(Protocol):
+    """A loss. The trainer sums its terms over all micro-batches and ranks, and divides them by `count`."""
+
     uniform_gradient: bool
     """Whether all log-probabilities get the same gradient, which spares the output layer a second pass."""
 
     def count(self, batch: Batch) -> int:
-        """Return what the sums over `batch` are divided by, whoever computes which part of it."""
+        """Return the number that the sums over the whole `batch` are divided by, such as its labels."""
 
-    def terms(self, log_probs: Tensor, micro: MicroBatch) -> dict[str, Tensor]:
+    def terms(self, log_probs: Tensor, micro_batch: MicroBatch) -> dict[str, Tensor]:
         """Return sums over one micro-batch, always under the same names.
 
         The one named `loss` is minimized, and all are recorded. Filler has no labels, and must add nothing.
@@ -32,5 +34,5 @@ class SupervisedObjective:
     def count(self, batch: Batch) -> int:
         return batch.labels
 
-    def terms(self, log_probs: Tensor, micro: MicroBatch) -> dict[str, Tensor]:
+    def terms(self, log_probs: Tensor, micro_batch: MicroBatch) -> dict[str, Tensor]:
         return {LOSS: -log_probs.sum()}

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from aios_ray.job import TrainSettings
-from aios_ray.training.parallel.mesh import local
+from aios_ray.training.parallel.mesh import local_tensor
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _KINDS = ("weight", *_MOMENTS)
 
 
 class AdamW:
-    """torch's fused AdamW on this worker's slices, with clipping folded in.
+    """torch's fused AdamW on this rank's shards, with clipping folded in.
 
     The state is made at once, so that a checkpoint can be read into it, and memory runs out before a step.
     """
@@ -27,26 +27,31 @@ class AdamW:
         for moment in _MOMENTS:
             self.state |= {f"{moment}/{name}": torch.zeros_like(weight) for name, weight in weights.items()}
         # The device idles while an update is launched, and operations on plain tensors launch much faster.
-        self._slices = {name: local(tensor) for name, tensor in self.state.items()}
-        self._gradients: dict[str, Tensor] = {}
-        self._steps = torch.zeros(len(weights), device=next(iter(self._slices.values())).device)
+        self._local_state = {name: local_tensor(tensor) for name, tensor in self.state.items()}
+        self._steps = torch.zeros(len(weights), device=next(iter(self._local_state.values())).device)
         self._step_of = dict(zip(weights, self._steps, strict=True))
 
-    def squared_gradient_norm(self) -> Tensor:
-        """Return that of this worker's slices, on the device. `update` applies the same gradients."""
-        found = {name: local(w.grad) for name, w in self._weights.items() if w.grad is not None}
-        self._gradients = {name: gradient for name, gradient in found.items() if gradient.numel()}
-        norms = torch._foreach_norm([*self._gradients.values(), self._steps.new_zeros(1)])
+    def local_gradients(self) -> dict[str, Tensor]:
+        """Return this rank's shard of each gradient, by the weight's name. Empty shards are left out."""
+        found = {name: local_tensor(w.grad) for name, w in self._weights.items() if w.grad is not None}
+        return {name: gradient for name, gradient in found.items() if gradient.numel()}
+
+    def squared_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        """Return the squared norm of `gradients`, as one fp64 number that stays on the device."""
+        norms = torch._foreach_norm([*gradients.values(), self._steps.new_zeros(1)])
         return torch.stack(norms).double().square().sum(0, keepdim=True)
 
-    def update(self, step: int, learning_rate: float, grad_norm: float) -> None:
-        train, gradients, self._gradients = self._train, self._gradients, {}
+    def update(
+        self, gradients: Mapping[str, Tensor], step: int, learning_rate: float, grad_norm: float
+    ) -> None:
+        """Apply this rank's `gradients`, clipped by `grad_norm`, which is the norm over all ranks' shards."""
+        train = self._train
         excess = (grad_norm + 1e-6) / (train.max_grad_norm or math.inf)
         divisor = self._steps.new_full((), excess) if excess > 1 else None
         self._steps.fill_(step - 1)
         for decayed in (True, False):
             names = [name for name in gradients if is_decayed(name, self._weights[name]) == decayed]
-            weights, means, squares = ([self._slices[f"{kind}/{n}"] for n in names] for kind in _KINDS)
+            weights, means, squares = ([self._local_state[f"{kind}/{n}"] for n in names] for kind in _KINDS)
             adamw(
                 *(weights, [gradients[name] for name in names], means, squares, []),
                 [self._step_of[name] for name in names],
@@ -67,7 +72,7 @@ def is_decayed(name: str, weight: Tensor) -> bool:
 
 
 def learning_rate(train: TrainSettings, step: int, steps: int) -> float:
-    """The rate of `step`, from 1. Neither the first step nor the last is wasted at a rate of zero."""
+    """Return the learning rate of `step`, from 1. Neither the first step nor the last has a rate of zero."""
     warmup = train.warmup_steps
     if warmup is None:
         warmup = math.ceil(round(train.warmup_fraction * steps, 6))

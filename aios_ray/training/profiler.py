@@ -20,7 +20,7 @@ _WARM_UP_STEPS, _TRACED_STEPS = 2, 3
 def profiling(
     run: Run, device: torch.device, steps: int, note: Callable[[str], None]
 ) -> Iterator[Callable[[], None]]:
-    """Trace some of the next `steps`, if there are any. Call what this gives after each of them."""
+    """Trace a few of the next `steps`, if there are any. Yield the function to call after each step."""
     if not steps:
         yield lambda: None
         return

@@ -8,7 +8,7 @@ import torch
 
 from aios_ray.batching.batch import Batch
 from aios_ray.batching.micro_batches import MicroBatch, MicroBatching, share
-from aios_ray.batching.shuffle import mixed
+from aios_ray.batching.shuffle import derive_seed
 from aios_ray.errors import AiosError
 from aios_ray.job import TrainSettings
 from aios_ray.training.devices import to_device
@@ -18,7 +18,7 @@ from aios_ray.training.parallel.parallelize import ParallelModel
 
 
 class NotFinite(AiosError):
-    """All workers raise it at the same step."""
+    """A step's loss or gradient norm is infinite or NaN. All ranks raise this at the same step."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class StepResult:
     terms: dict[str, float]
     """The objective's terms, as means over the whole batch."""
     grad_norm: float
-    """Before clipping."""
+    """The norm of the whole gradient, before clipping."""
     signals: list[float]
-    """The highest that any worker gave, of each."""
+    """The maximum over all ranks of each of the caller's signals."""
 
 
 class Trainer:
@@ -41,66 +41,77 @@ class Trainer:
     def step(
         self, batch: Batch, step: int, learning_rate: float, signals: Callable[[], Sequence[float]] = tuple
     ) -> StepResult:
-        """Take one optimizer step on `batch`, which every worker has whole.
+        """Take one optimizer step on `batch`, of which every rank has a whole copy.
 
-        The step waits for the device once, for one exchange between the workers. `signals` gives numbers of
-        the caller's to go along. The update is still running when this returns.
+        The step syncs with the device once, for one all-gather. `signals` gives numbers of the caller's to
+        go along in it. The update is still running when this returns.
         """
-        model, group = self.model, self.model.mesh.group
-        count = max(self.objective.count(batch), 1)
-        micro_batches, sums = self._share(batch, self.batching), []
-        for micro in micro_batches:
-            # The random state follows from the step, so a resumed run draws the same dropout.
-            torch.manual_seed(mixed(self.settings.seed, step, micro.number))
-            model.before_pass(is_last=micro is micro_batches[-1])
-            terms = self.objective.terms(model.log_probs(micro, self.objective.uniform_gradient), micro)
-            # FSDP averages over the workers, and the step wants their sum.
-            (terms[LOSS] * (group.size / count)).backward()
-            sums.append(torch.stack([term.detach().double() for term in terms.values()]))
-        own = [
-            torch.stack(sums).sum(0),
-            self.optimizer.squared_gradient_norm(),
-            to_device(torch.tensor(signals(), dtype=torch.float64), group.device),
+        mesh, count = self.model.mesh, max(self.objective.count(batch), 1)
+        names, term_sums = self._forward_backward(batch, step, count)
+        gradients = self.optimizer.local_gradients()
+        local = [
+            term_sums,
+            self.optimizer.squared_norm(gradients),
+            to_device(torch.tensor(signals(), dtype=torch.float64), mesh.dist_context.device),
         ]
-        of_terms, squares, signalled = group.table(torch.cat(own)).split([len(part) for part in own], 1)
+        gathered = mesh.dist_context.all_gather(torch.cat(local))
+        all_terms, all_squared_norms, all_signals = gathered.split([len(part) for part in local], 1)
         result = StepResult(
-            dict(zip(terms, (of_terms.sum(0) / count).tolist(), strict=True)),
-            math.sqrt(squares.sum().item() / model.mesh.replicas),
-            signalled.amax(0).tolist(),
+            dict(zip(names, (all_terms.sum(0) / count).tolist(), strict=True)),
+            math.sqrt(all_squared_norms.sum().item() / mesh.replicas),
+            all_signals.amax(0).tolist(),
         )
         if not (math.isfinite(result.terms[LOSS]) and math.isfinite(result.grad_norm)):
             raise NotFinite(
                 f"Step {step} is not finite: the loss is {result.terms[LOSS]:.4g}, and the gradient norm "
                 f"{result.grad_norm:.4g}. It was not applied. `aios inspect JOB --step {step}` shows its "
-                "rows. Lower train.learning_rate or mend the data, then add --restart."
+                "rows. Lower train.learning_rate or correct the data, then add --restart."
             )
-        self.optimizer.update(step, learning_rate, result.grad_norm)
-        model.drop_gradients()
+        self.optimizer.update(gradients, step, learning_rate, result.grad_norm)
+        self.model.zero_grad()
         return result
+
+    def _forward_backward(self, batch: Batch, step: int, count: int) -> tuple[list[str], torch.Tensor]:
+        """Accumulate the gradient of the loss divided by `count`, over this rank's micro-batches.
+
+        Return the names of the objective's terms, and their sums on this rank, which stay on the device.
+        """
+        model, world_size = self.model, self.model.mesh.dist_context.world_size
+        micro_batches, sums = self._micro_batches(batch, self.batching), []
+        for micro_batch in micro_batches:
+            # The random state follows from the step, so a resumed run draws the same dropout.
+            torch.manual_seed(derive_seed(self.settings.seed, step, micro_batch.number))
+            model.set_gradient_sync(is_last=micro_batch is micro_batches[-1])
+            log_probs = model.log_probs(micro_batch, self.objective.uniform_gradient)
+            terms = self.objective.terms(log_probs, micro_batch)
+            # FSDP averages over the ranks, and the step wants their sum.
+            (terms[LOSS] * (world_size / count)).backward()
+            sums.append(torch.stack([term.detach().double() for term in terms.values()]))
+        return list(terms), torch.stack(sums).sum(0)
 
     @torch.no_grad()
     def evaluate(self, sources: dict[str, Batch]) -> tuple[float, dict[str, float]]:
         """Return the mean loss over all held-out rows, and over those of each source."""
-        log_probs, group = self.model.log_probs, self.model.mesh.group
-        totals = torch.zeros(len(sources), dtype=torch.float64, device=group.device)
+        log_probs, dist_context = self.model.log_probs, self.model.mesh.dist_context
+        totals = torch.zeros(len(sources), dtype=torch.float64, device=dist_context.device)
         log_probs.eval()
-        with log_probs.compiler.paused():  # Compiling again would take longer than these few passes.
+        with log_probs.compiler.paused():  # Compiling again would take longer than these few micro-batches.
             for position, batch in enumerate(sources.values()):
-                for micro in self._share(batch, replace(self.batching, fixed_length=False)):
-                    totals[position] += self.objective.terms(log_probs(micro), micro)[LOSS]
+                for micro_batch in self._micro_batches(batch, replace(self.batching, fixed_length=False)):
+                    totals[position] += self.objective.terms(log_probs(micro_batch), micro_batch)[LOSS]
         log_probs.train()
-        self.model.drop_copies()
-        sums = group.table(totals).sum(0).tolist()
+        self.model.reshard()
+        sums = dist_context.all_gather(totals).sum(0).tolist()
         counts = [max(self.objective.count(batch), 1) for batch in sources.values()]
         return sum(sums) / sum(counts), {
             name: total / count for name, total, count in zip(sources, sums, counts, strict=True)
         }
 
-    def _share(self, batch: Batch, batching: MicroBatching) -> list[MicroBatch]:
+    def _micro_batches(self, batch: Batch, batching: MicroBatching) -> list[MicroBatch]:
         vocabulary, mesh = self.model.log_probs.config.vocab_size, self.model.mesh
         if (highest := int(batch.tokens.max())) >= vocabulary:
             raise AiosError(
                 f"The data has the token {highest:,}, but the model's embedding has {vocabulary:,} "
                 "rows. Use the model's own tokenizer, and tokenizer.reserved_slot_tokens for new tags."
             )
-        return share(batch, mesh.data_rank, mesh.data_size, batching)
+        return share(batch, mesh.data_parallel_rank, mesh.data_parallel_size, batching)

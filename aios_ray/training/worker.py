@@ -1,11 +1,13 @@
 """One worker's part in an attempt: from the stored run to the exported model."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from aios_ray.batching.feed import held_out
+from aios_ray.batching.batch import Batch
+from aios_ray.batching.feed import load_eval_batches
 from aios_ray.batching.plan import Plan, StepIndex
 from aios_ray.batching.windows import Windows
 from aios_ray.cache.read.dataset import Dataset
@@ -17,123 +19,182 @@ from aios_ray.runs.run import MODEL, RESULT, STEP_INDEX, Result, now
 from aios_ray.runs.run_spec import RunSpec, library_versions, pinned_precision, read_run_spec
 from aios_ray.runs.worker_spec import WorkerSpec
 from aios_ray.storage import open_storage
-from aios_ray.training.checkpoint import Saver, resume
+from aios_ray.training.checkpoint import CheckpointSaver, resume
 from aios_ray.training.devices import resolve_precision
-from aios_ray.training.failures import explained, stepping_down
+from aios_ray.training.failures import classifying_failures, falling_back
 from aios_ray.training.fast_paths.choose import PathChooser
-from aios_ray.training.fast_paths.workload import DataFacts
+from aios_ray.training.fast_paths.workload import DataStats
 from aios_ray.training.loop import train_steps
 from aios_ray.training.model.export import export
 from aios_ray.training.model.loaded_model import LoadedModel
 from aios_ray.training.objectives import SupervisedObjective
 from aios_ray.training.parallel.context import DistributedContext
-from aios_ray.training.parallel.mesh import Mesh, whole
-from aios_ray.training.parallel.parallelize import parallelize
+from aios_ray.training.parallel.mesh import Mesh, full_tensor
+from aios_ray.training.parallel.parallelize import ParallelModel, parallelize
 from aios_ray.training.profiler import profiling
 from aios_ray.training.trainer import NotFinite, Trainer
 
 
 def work(
-    worker_spec: WorkerSpec, group: DistributedContext, must_stop: Callable[[], bool] = lambda: False
+    worker_spec: WorkerSpec, dist_context: DistributedContext, must_stop: Callable[[], bool] = lambda: False
 ) -> None:
     """Take the run from its newest checkpoint to its result, or to a checkpoint if it must stop first.
 
-    Only the pinned dataset is read, never a source. The first worker does all the writing but checkpoints.
+    Only the pinned dataset is read, never a source. Every rank writes its part of a checkpoint, and rank 0
+    writes everything else.
     """
-    job, run, first = worker_spec.job, worker_spec.run, group.rank == 0
-    train, metrics_writer = job.train, MetricsWriter(worker_spec)
-    with stepping_down(worker_spec, group, metrics_writer.progress), explained(job), ExitStack() as stack:
-        if first:
-            stack.enter_context(metrics_writer)
-        pin, layout = (
-            _pin_with_precision(worker_spec, group, metrics_writer.note),
-            run.read(STEP_INDEX, StepIndex),
-        )
-        assert layout and job.model
-        precision = pin.train["precision"]
-        dataset, eval_dataset = (Dataset.open(run.storage, pin.dataset_key, s) for s in ("train", "eval"))
-        plan = Plan(Windows(dataset, train.seed, train.packing), train.global_batch_sequences, layout)
-        evaluation = held_out(eval_dataset)
-        if pin.model.fingerprint:  # Its files are pinned, not its place: the folder may have been moved.
-            pin = replace(pin, model=replace(pin.model, name=job.model.name_or_path))
+    writer = MetricsWriter(worker_spec)
+    with (
+        falling_back(worker_spec, dist_context, writer.progress),
+        classifying_failures(worker_spec.job),
+        writer if dist_context.rank == 0 else nullcontext(),
+    ):
+        run_spec = _resolve_run_spec(worker_spec, dist_context, writer)
+        worker = _Worker(worker_spec, run_spec, dist_context, writer)
+        data = _open_data(worker)
+        with writer.timed("load"):
+            loaded, model = _load_model(worker, data)
+        trainer = _build_trainer(worker, model, data)
+        step = _resume(worker, trainer)
+        with _recording(worker, step, data.plan.steps) as record:
+            step = _train(worker, trainer, data, step, record, must_stop)
+            if step == data.plan.steps:
+                _export(worker, loaded, step)
 
-        with metrics_writer.timed("load"):
-            subject = LoadedModel.open(run, pin, dataset, job.model.trust_remote_code)
-            model = parallelize(
-                subject.model, Mesh.of(group, train), job.with_train(precision=precision).train
-            )
-        with metrics_writer.timed("check"):
-            most_tokens = max(dataset.tokens, eval_dataset.tokens)
-            facts = DataFacts(
-                dataset.max_seq_length, layout.longest_row, most_tokens, layout.steps, dataset[0]["input_ids"]
-            )
-            chooser = PathChooser(model, job, run, facts, metrics_writer.note)
-            batching = chooser.choose(shape_of(pin.model), metrics_writer.set_path)
-        trainer = Trainer(model, SupervisedObjective(), batching, train)
-        for text in _changed_libraries(pin):
-            metrics_writer.note(text)
-        with metrics_writer.timed("resume"):
-            done = resume(run, group, trainer.optimizer.state, metrics_writer.note)
-        if first:
-            worker_spec.check_writer()
-            checkpoints.discard_after(run, done)
-            metrics_writer.begin(done)
-        track = stack.enter_context(
-            tracking(train.trackers if first else (), run, pin, done, metrics_writer.note)
-        )
-        traced_steps = layout.steps - done if train.profile and first else 0
-        step_ended = stack.enter_context(profiling(run, group.device, traced_steps, metrics_writer.note))
+
+class _Worker(NamedTuple):
+    """What every stage of `work` needs."""
+
+    spec: WorkerSpec
+    run_spec: RunSpec
+    dist_context: DistributedContext
+    metrics_writer: MetricsWriter
+
+
+class _TrainingData(NamedTuple):
+    dataset: Dataset
+    plan: Plan
+    eval_batches: dict[str, Batch]
+    stats: DataStats
+
+
+def _resolve_run_spec(spec: WorkerSpec, dist_context: DistributedContext, writer: MetricsWriter) -> RunSpec:
+    """Return the run spec with the pinned precision in place of `auto`, and the model's present location."""
+    run_spec, job, device = read_run_spec(spec.run), spec.job, dist_context.device
+    assert run_spec and job.model
+    precision = pinned_precision(spec.run, run_spec, resolve_precision(job.train.precision, device))
+    if precision == "fp32" and resolve_precision("auto", device) == "bf16":
+        writer.note("This run is pinned to fp32. On these GPUs, a run in bf16 is several times as fast.")
+    model = run_spec.model
+    if model.fingerprint:  # Its files are pinned, not its location: the folder may have been moved.
+        model = replace(model, name=job.model.name_or_path)
+    return replace(run_spec, model=model, train=run_spec.train | {"precision": precision})
+
+
+def _open_data(worker: _Worker) -> _TrainingData:
+    run, train, key = worker.spec.run, worker.spec.job.train, worker.run_spec.dataset_key
+    index = run.read(STEP_INDEX, StepIndex)
+    assert index
+    dataset, eval_dataset = (Dataset.open(run.storage, key, split) for split in ("train", "eval"))
+    plan = Plan(Windows(dataset, train.seed, train.packing), train.global_batch_sequences, index)
+    max_tokens = max(dataset.tokens, eval_dataset.tokens)
+    stats = DataStats(
+        dataset.max_seq_length, index.longest_row, max_tokens, index.steps, dataset[0]["input_ids"]
+    )
+    return _TrainingData(dataset, plan, load_eval_batches(eval_dataset), stats)
+
+
+def _load_model(worker: _Worker, data: _TrainingData) -> tuple[LoadedModel, ParallelModel]:
+    """Load the base model, and place it on the mesh."""
+    job = worker.spec.job.with_train(precision=worker.run_spec.train["precision"])
+    assert job.model
+    loaded = LoadedModel.open(worker.spec.run, worker.run_spec, data.dataset, job.model.trust_remote_code)
+    return loaded, parallelize(loaded.model, Mesh.of(worker.dist_context, job.train), job.train)
+
+
+def _build_trainer(worker: _Worker, model: ParallelModel, data: _TrainingData) -> Trainer:
+    """Choose the model's fast paths and micro-batch size, and give it an objective and an optimizer."""
+    job, writer = worker.spec.job, worker.metrics_writer
+    with writer.timed("check"):
+        chooser = PathChooser(model, job, worker.spec.run, data.stats, writer.note)
+        batching = chooser.choose(shape_of(worker.run_spec.model), writer.set_path)
+    return Trainer(model, SupervisedObjective(), batching, job.train)
+
+
+def _resume(worker: _Worker, trainer: Trainer) -> int:
+    """Load the newest valid checkpoint, discard all that came after it, and return its step, or 0."""
+    run, writer, began_with = worker.spec.run, worker.metrics_writer, worker.run_spec.versions
+    for name, version in library_versions().items():
+        if began_with.get(name, version).partition("+")[0] != version.partition("+")[0]:
+            writer.note(f"Warning: the run began with {name} {began_with[name]}, and goes on with {version}.")
+    with writer.timed("resume"):
+        step = resume(run, worker.dist_context, trainer.optimizer.state, writer.note)
+    if worker.dist_context.rank == 0:
+        worker.spec.check_writer()
+        checkpoints.discard_after(run, step)
+        writer.begin(step)
+    return step
+
+
+@contextmanager
+def _recording(worker: _Worker, resumed_from: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
+    """Yield the function to call after each step. On rank 0 it feeds metrics.jsonl, trackers and profiler."""
+    if worker.dist_context.rank > 0:
+        yield lambda _metrics: None
+        return
+    run, train, writer = worker.spec.run, worker.spec.job.train, worker.metrics_writer
+    profiled_steps = steps - resumed_from if train.profile else 0
+    with (
+        tracking(train.trackers, run, worker.run_spec, resumed_from, writer.note) as track,
+        profiling(run, worker.dist_context.device, profiled_steps, writer.note) as step_profiler,
+    ):
 
         def record(metrics: Metrics) -> None:
-            if first:
-                metrics_writer.add(metrics)
-                track(metrics)
-                step_ended()
+            writer.add(metrics)
+            track(metrics)
+            step_profiler()
 
-        def told_to_stop() -> bool:
-            return metrics_writer.stop_asked or must_stop()
-
-        saver = Saver(worker_spec, group, trainer.optimizer.state, precision, metrics_writer.store_metrics)
-        try:
-            done = train_steps(
-                trainer, plan, evaluation, done, saver, record, metrics_writer.timed, told_to_stop
-            )
-        except NotFinite:
-            # The first worker to fail ends them all, so none may before the earlier steps are stored.
-            saver.wait()
-            metrics_writer.store_metrics()
-            group.any(True)
-            raise
-        if done < layout.steps:
-            return
-        metrics_writer.progress.exporting = True
-        if first:
-            run.storage.delete_folder(run.key(MODEL))
-        dtype = precision if train.export_dtype == "auto" else train.export_dtype
-        with metrics_writer.timed("export"):
-            export(subject, whole, done, dtype, open_storage(run.url(MODEL)) if first else None)
-        if first:
-            worker_spec.check_writer()
-            run.write(RESULT, Result(done, now()))
+        yield record
 
 
-def _pin_with_precision(
-    worker_spec: WorkerSpec, group: DistributedContext, note: Callable[[str], None]
-) -> RunSpec:
-    """Return the run's pin, once `precision: auto` has come to what the run's first workers made of it."""
-    pin = read_run_spec(worker_spec.run)
-    assert pin
-    precision = pinned_precision(
-        worker_spec.run, pin, resolve_precision(worker_spec.job.train.precision, group.device)
-    )
-    if precision == "fp32" and resolve_precision("auto", group.device) == "bf16":
-        note("This run is pinned to fp32. On these GPUs, a run in bf16 is several times as fast.")
-    return replace(pin, train=pin.train | {"precision": precision})
+def _train(
+    worker: _Worker,
+    trainer: Trainer,
+    data: _TrainingData,
+    resumed_from: int,
+    record: Callable[[Metrics], None],
+    must_stop: Callable[[], bool],
+) -> int:
+    """Run the training loop, and return the step that it reached."""
+    spec, run_spec, dist_context, writer = worker
+    state, precision = trainer.optimizer.state, run_spec.train["precision"]
+    saver = CheckpointSaver(spec, dist_context, state, precision, writer.store_metrics)
+
+    def told_to_stop() -> bool:
+        return writer.stop_asked or must_stop()
+
+    try:
+        return train_steps(
+            trainer, data.plan, data.eval_batches, resumed_from, saver, record, writer.timed, told_to_stop
+        )
+    except NotFinite:
+        # The earliest rank to fail ends them all, so all wait here until the earlier steps are stored.
+        saver.wait()
+        writer.store_metrics()
+        dist_context.any(True)
+        raise
 
 
-def _changed_libraries(pin: RunSpec) -> list[str]:
-    return [
-        f"Warning: the run began with {name} {pin.versions[name]}, and goes on with {version}."
-        for name, version in library_versions().items()
-        if pin.versions.get(name, version).partition("+")[0] != version.partition("+")[0]
-    ]
+def _export(worker: _Worker, loaded: LoadedModel, step: int) -> None:
+    """Export the model, and mark the run as finished. All ranks gather the weights; rank 0 writes them."""
+    spec, run_spec, dist_context, writer = worker
+    run, dtype, target = spec.run, spec.job.train.export_dtype, None
+    writer.progress.exporting = True
+    if dist_context.rank == 0:
+        run.storage.delete_folder(run.key(MODEL))
+        target = open_storage(run.url(MODEL))
+    with writer.timed("export"):
+        export(loaded, full_tensor, step, run_spec.train["precision"] if dtype == "auto" else dtype, target)
+    if dist_context.rank == 0:
+        spec.check_writer()
+        run.write(RESULT, Result(step, now()))

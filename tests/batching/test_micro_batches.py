@@ -30,35 +30,48 @@ def batch_of(lengths, max_seq_length):
     return batch
 
 
-def shares_of(batch, workers, batching):
+def micro_batches_by_rank(batch, workers, batching):
     return [share(batch, rank, workers, batching) for rank in range(workers)]
 
 
 @given(LENGTHS, st.integers(1, 5), st.integers(1, 4))
 def test_fixed_lines_have_one_length_and_are_no_more_than_the_sequences_need(lengths, workers, sequences):
     batch = batch_of(lengths, 20)
-    for passes in shares_of(batch, workers, MicroBatching(20 * sequences, fixed_length=True)):
-        assert len(passes) <= -(-batch.sequences // (workers * sequences))
-        for micro in passes:
-            assert micro.input_ids.shape == micro.position_ids.shape == (1, micro.lengths.sum())
-            assert micro.input_ids.size == 20 * sequences
-            assert micro.position_ids.max() < lengths.max()
+    for micro_batches in micro_batches_by_rank(
+        batch, workers, MicroBatching(20 * sequences, fixed_length=True)
+    ):
+        assert len(micro_batches) <= -(-batch.sequences // (workers * sequences))
+        for micro_batch in micro_batches:
+            assert (
+                micro_batch.input_ids.shape
+                == micro_batch.position_ids.shape
+                == (1, micro_batch.lengths.sum())
+            )
+            assert micro_batch.input_ids.size == 20 * sequences
+            assert micro_batch.position_ids.max() < lengths.max()
 
 
-@pytest.mark.parametrize(("workers", "sequences", "micro"), [(4, 32, 4), (8, 64, 1), (3, 8, 3)])
-def test_workers_get_shares_of_equal_cost(workers, sequences, micro):
+@pytest.mark.parametrize(("workers", "sequences", "micro_batch"), [(4, 32, 4), (8, 64, 1), (3, 8, 3)])
+def test_ranks_get_about_equal_flops(workers, sequences, micro_batch):
     """A few long rows among short ones, whose attention costs as much as all else in their sequence."""
     lengths = np.random.default_rng(0).lognormal(5.5, 1.3, 4000).clip(5, 4096).astype(np.int64)
-    batch, cost = batch_of(lengths, 4096).cut(0, sequences), FlopCounter(1, 0.25, 1 / 2048)
+    batch, flop_counter = (
+        batch_of(lengths, 4096).slice_sequences(0, sequences),
+        FlopCounter(1, 0.25, 1 / 2048),
+    )
 
-    def spent(micro):
-        return micro.input_ids.size + len(micro.targets) / 4 + (micro.lengths**2).sum() / 4096
+    def flops_of(micro_batch):
+        return (
+            micro_batch.input_ids.size + len(micro_batch.targets) / 4 + (micro_batch.lengths**2).sum() / 4096
+        )
 
-    costs = [
-        sum(map(spent, passes))
-        for passes in shares_of(batch, workers, MicroBatching(4096 * micro, cost=cost))
+    flops = [
+        sum(map(flops_of, micro_batches))
+        for micro_batches in micro_batches_by_rank(
+            batch, workers, MicroBatching(4096 * micro_batch, flop_counter=flop_counter)
+        )
     ]
-    assert max(costs) < 1.03 * np.mean(costs)
+    assert max(flops) < 1.03 * np.mean(flops)
 
 
 @given(
@@ -69,14 +82,16 @@ def test_workers_get_shares_of_equal_cost(workers, sequences, micro):
 )
 def test_each_label_is_predicted_once_from_its_own_row(lengths, workers, tokens, rows):
     total, starts = lengths.sum(), np.cumsum(lengths) - lengths
-    shares = shares_of(batch_of(lengths, 20), workers, MicroBatching(tokens, rows))
+    by_rank = micro_batches_by_rank(batch_of(lengths, 20), workers, MicroBatching(tokens, rows))
 
-    assert len({len(passes) for passes in shares}) == 1
+    assert len({len(micro_batches) for micro_batches in by_rank}) == 1
     targets = []
-    for micro in (micro for passes in shares for micro in passes):
-        assert micro.input_ids.size <= tokens or len(micro.lengths) == 1
-        assert (micro.input_ids.flat[micro.positions] == micro.targets - 1).all()
-        row_starts = starts[np.searchsorted(starts, micro.targets - 1, "right") - 1]
-        assert (micro.position_ids.flat[micro.positions] == micro.targets - 2 - row_starts).all()
-        targets += micro.targets.tolist()
+    for micro_batch in (micro_batch for micro_batches in by_rank for micro_batch in micro_batches):
+        assert micro_batch.input_ids.size <= tokens or len(micro_batch.lengths) == 1
+        assert (micro_batch.input_ids.flat[micro_batch.positions] == micro_batch.targets - 1).all()
+        row_starts = starts[np.searchsorted(starts, micro_batch.targets - 1, "right") - 1]
+        assert (
+            micro_batch.position_ids.flat[micro_batch.positions] == micro_batch.targets - 2 - row_starts
+        ).all()
+        targets += micro_batch.targets.tolist()
     assert sorted(targets) == sorted(set(range(1, total + 1)) - set(starts + 1))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from aios_ray.batching.feed import batches, held_out
+from aios_ray.batching.feed import batches, load_eval_batches
 from aios_ray.batching.plan import Plan, build_step_index, count_steps, rows_of_step
 from aios_ray.batching.shuffle import permutation
 from aios_ray.batching.windows import Windows
@@ -16,7 +16,8 @@ from aios_ray.errors import UsageError
 from aios_ray.executors.executor import Executor
 from aios_ray.job import TrainSettings, load_job
 from aios_ray.pipeline.prepare import prepare
-from tests.support import SMOLLM2, downloaded, shared, write_job
+from tests.support import SMOLLM2, chat, downloaded, shared, write_job, write_jsonl
+from tests.support.models import tokenizer
 
 
 def plan_of(dataset, window_tokens=20_000, **settings):
@@ -26,12 +27,12 @@ def plan_of(dataset, window_tokens=20_000, **settings):
 
 
 def rows_by_step(plan):
-    return [list(chain(*plan.rows(step))) for step in range(1, plan.layout.steps + 1)]
+    return [list(chain(*plan.rows(step))) for step in range(1, plan.steps + 1)]
 
 
 def rows_in(batch):
     """As the dataset gives them, but for the first label, which is never predicted."""
-    labels = np.where(batch.predicted, batch.tokens.astype(int), -100)
+    labels = np.where(batch.loss_mask, batch.tokens.astype(int), -100)
     spans = map(slice, batch.starts[:-1], batch.starts[1:])
     return [{"input_ids": batch.tokens[span].tolist(), "labels": labels[span].tolist()} for span in spans]
 
@@ -46,16 +47,16 @@ def test_each_row_comes_once_an_epoch(dataset, packing, window_tokens):
     )
     assert sorted(first) == sorted(second) == list(range(len(dataset)))
     assert first != second
-    assert len(plan.rows(1)) == 301 > len(plan.rows(plan.layout.steps))
+    assert len(plan.rows(1)) == 301 > len(plan.rows(plan.steps))
 
 
 @pytest.mark.parametrize("packing", [True, False])
 def test_sources_are_in_proportion_throughout(dataset, packing):
     source_of = np.repeat([s.source for s in dataset.segments], [s.rows for s in dataset.segments])
     order = list(chain(*rows_by_step(plan_of(dataset, packing=packing, global_batch_sequences=200))))
-    for stretch in np.array_split(source_of[order], 10):
-        shares = np.bincount(stretch) / len(stretch)
-        assert shares == pytest.approx(np.bincount(source_of) / len(source_of), abs=0.025)
+    for tenth in np.array_split(source_of[order], 10):
+        fractions = np.bincount(tenth) / len(tenth)
+        assert fractions == pytest.approx(np.bincount(source_of) / len(source_of), abs=0.025)
 
 
 def test_the_order_follows_from_the_seed_alone(dataset):
@@ -74,7 +75,7 @@ def test_the_shuffle_of_this_plan_version_never_changes():
 def test_the_feed_gives_the_planned_rows_from_any_step(dataset):
     plan = plan_of(dataset, 9000, epochs=1.5, global_batch_sequences=100)
     expected = [[dataset[row] for row in rows] for rows in rows_by_step(plan)]
-    for first in (1, plan.layout.steps - 2):
+    for first in (1, plan.steps - 2):
         fed = list(batches(plan, first))
         assert [rows_in(batch) for batch in fed] == expected[first - 1 :]
         assert max(np.diff(batch.starts[batch.bounds]).max() for batch in fed) <= dataset.max_seq_length
@@ -82,7 +83,7 @@ def test_the_feed_gives_the_planned_rows_from_any_step(dataset):
 
 def test_held_out_rows_come_by_source(dataset):
     evaluation = Dataset.open(dataset.storage, dataset.key, "eval")
-    found = held_out(evaluation)
+    found = load_eval_batches(evaluation)
     assert [len(batch.lengths) for batch in found.values()] == [30, 10]
     assert Counter(map(str, chain(*map(rows_in, found.values())))) == Counter(map(str, evaluation))
 
@@ -121,12 +122,22 @@ def test_a_huge_dataset_is_read_only_as_far_as_needed():
     assert huge.reads < 100
 
 
-def test_packing_fills_real_conversations(tmp_path):
-    job = write_job(
-        tmp_path,
-        tokenizer={"name_or_path": downloaded(SMOLLM2)},
-        data={"sources": [shared("data/conversations.jsonl")]},
+def packed_fraction(folder, tokenizer_name, source):
+    """The fraction of an epoch's sequences of 4,096 tokens that rows fill."""
+    job = write_job(folder, tokenizer={"name_or_path": tokenizer_name}, data={"sources": [source]})
+    dataset = prepare(load_job(job), Executor("direct")).dataset
+    (sequences,) = build_step_index(Windows(dataset, 42, True), TrainSettings()).sequences
+    return dataset.tokens / (sum(sequences) * 4096)
+
+
+def test_packing_fills_sequences_with_rows_of_long_tailed_lengths(tmp_path):
+    tokenizer().save_pretrained(tmp_path / "tokenizer")
+    lengths = np.random.default_rng(0).lognormal(5, 0.9, 2000).clip(1, 2000).astype(int)
+    source = write_jsonl(
+        tmp_path / "data.jsonl", [chat(str(n), " red" * words) for n, words in enumerate(lengths)]
     )
-    real = prepare(load_job(job), Executor("direct")).dataset
-    (sequences,) = build_step_index(Windows(real, 42, True), TrainSettings()).sequences
-    assert real.tokens / (sum(sequences) * 4096) >= 0.98
+    assert packed_fraction(tmp_path, "tokenizer", source) >= 0.98
+
+
+def test_packing_fills_sequences_with_real_conversations(tmp_path):
+    assert packed_fraction(tmp_path, downloaded(SMOLLM2), shared("data/conversations.jsonl")) >= 0.98

@@ -15,7 +15,7 @@ from aios_ray.pipeline.train import train
 from aios_ray.runs.history import ComputePath, read_history
 from aios_ray.runs.maintenance import pinned_datasets
 from aios_ray.runs.memory import tuning
-from aios_ray.runs.memory.estimate import PassSize
+from aios_ray.runs.memory.estimate import MemorySettings
 from aios_ray.runs.memory.fit import OutOfMemory
 from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.run import PROGRESS, RESULT, Result, now
@@ -96,7 +96,7 @@ def test_running_out_of_memory_uses_up_no_restarts(with_attempts):
 
 def test_a_limit_that_a_worker_has_lowered_uses_up_no_restart_either(with_attempts, job_file):
     def lose_a_worker(run):
-        tuning.lower_limit(run, load_job(job_file), "CPU, 1 shards", PassSize(1, 0), 8)
+        tuning.lower_limit(run, load_job(job_file), "CPU, 1 shards", MemorySettings(1, 0), 8)
         raise Interruption("The workers lost their connection to each other.")
 
     assert with_attempts(lose_a_worker, finish, overrides=["train.max_restarts=0"]).steps == 6

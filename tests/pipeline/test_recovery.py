@@ -55,7 +55,7 @@ def test_a_model_that_was_moved_away_is_not_returned(drive):
 
 
 @pytest.mark.parametrize("just_before", ["_index_steps", "_pin_new_run", "pin_run"])
-def test_a_gc_that_comes_before_the_pin_costs_only_time(drive, job_file, just_before):
+def test_a_gc_that_comes_before_the_run_spec_costs_only_time(drive, job_file, just_before):
     storage, then, removed = open_storage(load_job(job_file).storage), getattr(run_setup, just_before), []
 
     def after_a_gc(*arguments):

@@ -7,7 +7,7 @@ import pytest
 
 from aios_ray.errors import AiosError
 from aios_ray.runs import checkpoints, history
-from aios_ray.runs.checkpoints import Marker, NoSoundCheckpoint, Slice, StoredTensor, kept_steps, read_marker
+from aios_ray.runs.checkpoints import Marker, NoValidCheckpoint, Slice, StoredTensor, kept_steps, read_marker
 from aios_ray.runs.run import Run
 from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import open_storage
@@ -45,7 +45,7 @@ def test_a_first_checkpoint_that_was_never_finished_is_discarded(run):
 def test_lost_checkpoints_are_known_from_the_record_of_the_last(run):
     save(run, 2)
     shutil.rmtree(run.url("checkpoints"))
-    with pytest.raises(NoSoundCheckpoint, match=r"2/checkpoint\.json is missing"):
+    with pytest.raises(NoValidCheckpoint, match=r"2/checkpoint\.json is missing"):
         checkpoints.check_markers(run)
 
 
@@ -53,14 +53,14 @@ def test_lost_markers_are_known_from_an_earlier_resume(run):
     begin(run, 2)
     for attempt, resumed_from in [("a", 0), ("b", 2), ("c", None)]:
         history.record(run, history.Attempt(attempt, "", 1, "CPU", "ddp", resumed_from))
-    with pytest.raises(NoSoundCheckpoint, match="step 2"):
+    with pytest.raises(NoValidCheckpoint, match="step 2"):
         checkpoints.check_markers(run)
 
 
 def test_lost_markers_are_known_from_the_files_alone(run):
     begin(run, 2)
     begin(run, 4)
-    with pytest.raises(NoSoundCheckpoint, match="step 2"):
+    with pytest.raises(NoValidCheckpoint, match="step 2"):
         checkpoints.check_markers(run)
 
 

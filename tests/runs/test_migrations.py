@@ -39,7 +39,7 @@ def edit(run, file, **changes):
 
 def test_a_marker_verifies_after_a_field_is_added_and_another_renamed(run, monkeypatch):
     class LaterMarker(msgspec.Struct):
-        files: list[checkpoints.StoredFile]
+        files: list[checkpoints.CheckpointFile]
         step: int
         computed_in: str = msgspec.field(name="precision")
         context_parallel: int = 1
@@ -71,27 +71,27 @@ def test_an_old_marker_gets_its_offsets(old):
     assert marker.files[0].slices == [(n, 0, tensor.shape[0]) for n, tensor in enumerate(marker.tensors)]
 
 
-def test_the_migration_gives_an_old_pin_every_pinned_setting(old):
+def test_the_migration_gives_an_old_run_spec_every_pinned_setting(old):
     edit(old, "run.json", lora={}, train={})
-    pin = migrated(old.storage, old.key("run.json"), old.storage.get(old.key("run.json")))
-    advice = "give old pins the value that they ran with in runs/migrations.py, or add to FREE_SETTINGS"
-    assert pin["train"].keys() == TrainSettings.model_fields.keys() - FREE_SETTINGS, advice
-    assert pin["lora"].keys() == LoraSettings.model_fields.keys(), advice
+    run_spec = migrated(old.storage, old.key("run.json"), old.storage.get(old.key("run.json")))
+    advice = "give old run specs the value that they ran with in runs/migrations.py, or add to FREE_SETTINGS"
+    assert run_spec["train"].keys() == TrainSettings.model_fields.keys() - FREE_SETTINGS, advice
+    assert run_spec["lora"].keys() == LoraSettings.model_fields.keys(), advice
     pinned_otherwise = {"name_or_path", "revision", "trust_remote_code", "lora"}
     assert ModelSettings.model_fields.keys() == pinned_otherwise, f"pin the new `model` setting, and {advice}"
 
 
-def test_an_old_pin_is_resolved_as_it_ran(old):
+def test_an_old_run_spec_is_resolved_as_it_ran(old):
     lora = {"rank": 4, "alpha": None, "dropout": 0.1, "target_modules": ["v_proj", "q_proj"]}
     edit(old, "run.json", lora=lora, train={"max_steps": 6, "warmup_steps": 2, "precision": "auto"})
-    pin = read_run_spec(old)
-    assert pin.lora == {"rank": 4, "alpha": 8, "dropout": 0.1, "target_modules": ["q_proj", "v_proj"]}
+    run_spec = read_run_spec(old)
+    assert run_spec.lora == {"rank": 4, "alpha": 8, "dropout": 0.1, "target_modules": ["q_proj", "v_proj"]}
     resolved = {"epochs": None, "warmup_fraction": None, "learning_rate": 2e-5, "precision": "fp32"}
-    assert pin.train.items() >= resolved.items()
-    assert pinned_precision(old, pin, "bf16") == "fp32"
+    assert run_spec.train.items() >= resolved.items()
+    assert pinned_precision(old, run_spec, "bf16") == "fp32"
 
 
-def test_an_old_pin_takes_its_precision_from_the_newest_sound_marker(old):
+def test_an_old_run_spec_takes_its_precision_from_the_newest_valid_marker(old):
     shutil.copytree(old.url("checkpoints/3"), old.url("checkpoints/5"))
     edit(old, "checkpoints/5/checkpoint.json", precision="bf16")
     assert read_run_spec(old).train["precision"] == "fp32"

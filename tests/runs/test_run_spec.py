@@ -99,8 +99,8 @@ def unfinished(drive, job_file):
 
 
 def test_the_first_workers_pin_the_precision(drive, unfinished, job_file):
-    pin = read_run_spec(unfinished)
-    assert [pinned_precision(unfinished, pin, here) for here in ("bf16", "fp32")] == ["bf16", "bf16"]
+    run_spec = read_run_spec(unfinished)
+    assert [pinned_precision(unfinished, run_spec, here) for here in ("bf16", "fp32")] == ["bf16", "bf16"]
     assert details(unfinished)["settings"]["train.precision"] == "bf16"
     with pytest.raises(UsageError, match=r'train\.precision: was "bf16", now "fp32"'):
         drive("train.precision=fp32")
@@ -113,9 +113,11 @@ def test_the_first_workers_pin_the_precision(drive, unfinished, job_file):
 
 
 def test_unlike_workers_agree_on_one_precision(unfinished):
-    pin = read_run_spec(unfinished)
+    run_spec = read_run_spec(unfinished)
     with ThreadPoolExecutor(8) as pool:
-        answers = set(pool.map(lambda here: pinned_precision(unfinished, pin, here), ["bf16", "fp32"] * 4))
+        answers = set(
+            pool.map(lambda here: pinned_precision(unfinished, run_spec, here), ["bf16", "fp32"] * 4)
+        )
     assert answers == {read_run_spec(unfinished).train["precision"]}
 
 
@@ -125,7 +127,7 @@ def test_an_unknown_precision_is_open_only_until_the_run_is_finished(drive, unfi
         drive("train.precision=fp32")
 
 
-def test_a_pin_never_takes_today_s_default(drive, unfinished):
+def test_a_run_spec_never_takes_today_s_default(drive, unfinished):
     fields = json.loads(unfinished.storage.get(unfinished.key("run.json")))
     del fields["train"]["warmup_steps"]
     unfinished.storage.put(unfinished.key("run.json"), json.dumps(fields).encode())
@@ -133,7 +135,7 @@ def test_a_pin_never_takes_today_s_default(drive, unfinished):
         drive()
 
 
-def test_a_run_that_has_lost_its_pin_is_kept(drive):
+def test_a_run_that_has_lost_its_run_spec_is_kept(drive):
     run = drive().run
     run.storage.delete([run.key("run.json")])
     with pytest.raises(AiosError, match=r"run\.json is missing.*--restart"):
@@ -173,10 +175,10 @@ def test_a_branch_that_moves_keeps_its_pinned_commit():
 
 def test_restart_sets_the_old_run_aside(drive):
     old = drive()
-    pin, metrics = old.run.read("run.json", RunSpec), read_metrics(old.run)
+    run_spec, metrics = old.run.read("run.json", RunSpec), read_metrics(old.run)
     new = drive("train.max_steps=2", restart=True)
     _, aside = all_runs(new.run.storage)
-    assert (aside.read("run.json", RunSpec), read_metrics(aside)) == (pin, metrics)
+    assert (aside.read("run.json", RunSpec), read_metrics(aside)) == (run_spec, metrics)
     assert overview(aside)["status"] == "finished"
     assert aside.storage.head(aside.key("model/config.json"))
     assert len(read_metrics(new.run)) == 2
@@ -201,7 +203,7 @@ def test_one_name_has_one_live_writer(drive):
     ("content", "message"),
     [(b'{"format": 99}', "newer aios-ray"), (b"[", "is damaged"), (b'{"format": 1}', "is damaged")],
 )
-def test_a_pin_that_cannot_be_read_is_named(drive, content, message):
+def test_a_run_spec_that_cannot_be_read_is_named(drive, content, message):
     run = drive().run
     run.storage.put(run.key("run.json"), content)
     with pytest.raises(AiosError, match=f"run.json.*{message}"):

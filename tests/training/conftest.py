@@ -6,17 +6,17 @@ import pytest
 from aios_ray.job import load_job
 from tests.support import write_job, write_jsonl
 from tests.support.models import WORDS, conversations, tiny_model
-from tests.training.crew import Crew
+from tests.training.worker_pool import WorkerPool
 
 
 @pytest.fixture(scope="package")
-def crew(own_folders):
+def pool(own_folders):
     with pytest.MonkeyPatch.context() as patch:
         # glibc then returns freed tensors to the system at once, so that memory can be measured.
         patch.setenv("MALLOC_MMAP_THRESHOLD_", "1000000")
-        crew = Crew(4)
-    yield crew
-    crew.close()
+        pool = WorkerPool(4)
+    yield pool
+    pool.close()
 
 
 @pytest.fixture(scope="package")
@@ -48,6 +48,14 @@ def job(tmp_path_factory, model):
 
 
 @pytest.fixture(scope="package")
-def straight(crew, job):
+def uninterrupted(pool, job):
     """The default job, trained on one worker without any interruption."""
-    return crew.train(job())
+    return pool.train(job())
+
+
+@pytest.fixture(scope="package")
+def expected(job, uninterrupted):
+    """The losses, gradient norms and model that a plain loop gives for the default job."""
+    from tests.training.reference import plain_loop
+
+    return plain_loop(job(), uninterrupted.dataset_key, uninterrupted.steps)

@@ -8,16 +8,17 @@ import pytest
 import torch
 
 from aios_ray.runs.history import read_history
-from aios_ray.runs.memory.fit import SteppedDown
+from aios_ray.runs.memory.fit import RetryWithLessMemory
 from aios_ray.runs.run import Run
 from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import open_storage
 from aios_ray.training.compute.attention_kernels import VARLEN, VARLEN_AND_CUDNN
-from aios_ray.training.fast_paths.kernels import Heads, agrees
-from aios_ray.training.meter import peak_flops_of
+from aios_ray.training.fast_paths.kernels import HeadShape, agrees
+from aios_ray.training.meter import peak_flops
 from tests.support import aios_json
-from tests.training.crew import Crew, before_step, exhaust_memory, stop_after
+from tests.training.crew import before_step, exhaust_memory, stop_after
 from tests.training.reference import assert_follows, curve, plain_loop
+from tests.training.worker_pool import WorkerPool
 
 GPUS = min(torch.cuda.device_count(), 2)
 
@@ -26,9 +27,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="it needs a G
 
 @pytest.fixture(scope="module")
 def gpus(own_folders):
-    crew = Crew(GPUS, "cuda")
-    yield crew
-    crew.close()
+    pool = WorkerPool(GPUS, "cuda")
+    yield pool
+    pool.close()
 
 
 @pytest.mark.parametrize("size", [64, 128])
@@ -37,12 +38,12 @@ def test_each_attention_kernel_matches_plain_attention(kernel, window, size):
     if kernel == VARLEN_AND_CUDNN and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("cuDNN's attention is meant for Hopper and later")
     assert agrees(
-        kernel, Heads(8, 2, size, window), [5000, 4096, 130, 1], torch.device("cuda"), torch.bfloat16
+        kernel, HeadShape(8, 2, size, window), [5000, 4096, 130, 1], torch.device("cuda"), torch.bfloat16
     )
 
 
 @contextmanager
-def counting_waits(group):
+def counting_waits(dist_context):
     """Those of the third step, by which everything has been compiled and allocated."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -81,7 +82,7 @@ def test_bf16_keeps_close(gpus, job, family, settings):
     assert (attempt.notes, attempt.path.attention) == ([], VARLEN)
     assert attempt.path.compiled == settings.get("compile", False)
     assert min(curve(trained.run, "peak_memory_bytes")) > 0
-    if peak_flops_of(torch.device("cuda")):
+    if peak_flops(torch.device("cuda")):
         assert all(0 <= mfu < 1 for mfu in curve(trained.run, "mfu"))
 
 
@@ -102,6 +103,6 @@ def test_lora_learns(gpus, job, strategy):
 
 def test_after_out_of_memory_the_next_attempt_takes_less(gpus, job):
     made = job()
-    with pytest.raises(SteppedDown, match="at most 2 sequences"):
+    with pytest.raises(RetryWithLessMemory, match="at most 2 sequences"):
         gpus.train(made, exhaust_memory)
     assert read_history(gpus.train(made).run).attempts[-1].path.micro_batch_sequences <= 2

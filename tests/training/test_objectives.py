@@ -23,14 +23,14 @@ class SquaredRows:
     def count(self, batch):
         return len(batch.lengths)
 
-    def terms(self, log_probs, micro):
-        rows = torch.from_numpy(micro.lengths.cumsum().searchsorted(micro.positions, "right"))
-        sums = log_probs.new_zeros(len(micro.lengths)).index_add(0, rows, log_probs)
+    def terms(self, log_probs, micro_batch):
+        rows = torch.from_numpy(micro_batch.lengths.cumsum().searchsorted(micro_batch.positions, "right"))
+        sums = log_probs.new_zeros(len(micro_batch.lengths)).index_add(0, rows, log_probs)
         return {"loss": sums.square().sum(), "log_prob": sums.sum()}
 
 
 @contextmanager
-def with_squared_rows(group):
+def with_squared_rows(dist_context):
     from aios_ray.training import worker
 
     with mock.patch.object(worker, "SupervisedObjective", SquaredRows):
@@ -38,9 +38,9 @@ def with_squared_rows(group):
 
 
 @pytest.mark.parametrize(("family", "strategy"), [("llama", "ddp"), ("gemma2", "fsdp")])
-def test_another_objective_gets_autograd_s_gradient(crew, job, family, strategy):
+def test_another_objective_gets_autograd_s_gradient(pool, job, family, strategy):
     made = job(family=family, workers=3, strategy=strategy, max_steps=1)
-    trained = crew.train(made, with_squared_rows, SMALL_CHUNKS)
+    trained = pool.train(made, with_squared_rows, SMALL_CHUNKS)
 
     dataset, sums = open_dataset(trained.dataset_key, made.storage), []
     model = load(made.model.name_or_path, attn_implementation="eager")

@@ -1,11 +1,7 @@
-import numpy as np
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
-from aios_ray.batching.batch import Batch
 from aios_ray.job import TrainSettings
-from aios_ray.training.meter import cost_of
 from aios_ray.training.optimizer import AdamW, learning_rate
 from tests.training.reference import load
 
@@ -32,18 +28,6 @@ def test_norms_and_biases_are_not_decayed(model):
     for weight in weights.values():
         weight.data, weight.grad = torch.ones_like(weight), torch.zeros_like(weight)
     optimizer = AdamW(weights, TrainSettings(weight_decay=0.5))
-    assert optimizer.squared_gradient_norm() == 0
-    optimizer.update(1, 1.0, 0.0)
+    optimizer.update(optimizer.local_gradients(), 1, 1.0, 0.0)
     left = {name: weight.unique().item() for name, weight in weights.items()}
     assert left == {name: 1 if "norm" in name or "bias" in name else 0.5 for name in weights}
-
-
-def test_the_work_behind_mfu_matches_what_torch_counts(model):
-    loaded, tokens = load(model(), attn_implementation="eager"), 16
-    batch = Batch.empty(np.array([tokens]), np.array([0, 1]))
-    batch.predicted[:] = True
-    with FlopCounterMode(display=False) as counter:
-        loaded(input_ids=torch.zeros(1, tokens, dtype=torch.long)).logits.sum().backward()
-    # Eager attention also computes the half that its mask then hides.
-    hidden = 12 * 2 * 32 * tokens * (tokens - 1) / 2
-    assert cost_of(loaded).of_rows(batch).sum() == pytest.approx(counter.get_total_flops() - hidden, rel=0.01)

@@ -14,7 +14,7 @@ def logits_per_chunk(gpu_bytes: int | None) -> int:
     return gpu_bytes // 160 if gpu_bytes else _CPU_LOGITS_PER_CHUNK
 
 
-class PassSize(NamedTuple):
+class MemorySettings(NamedTuple):
     """The two settings that trade speed for memory, as numbers."""
 
     micro_batch_sequences: int
@@ -31,7 +31,7 @@ class MemoryEstimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    """All that decides a worker's memory, but for the size of a pass."""
+    """All that decides a worker's memory, apart from the `MemorySettings`."""
 
     shape: ModelShape
     job: Job
@@ -45,45 +45,49 @@ class Workload:
     def sequences_per_worker(self) -> int:
         return -(-self.job.train.global_batch_sequences // self.workers)
 
-    def estimate(self, size: PassSize) -> MemoryEstimate:
+    def estimate(self, settings: MemorySettings) -> MemoryEstimate:
         """Return the higher of two peaks: at the loss, and as the last gradients are reduced."""
         shape, train, lora = self.shape, self.job.train, self.job.model and self.job.model.lora
-        computed = 4 if train.precision == "fp32" else 2
+        compute_bytes = 4 if train.precision == "fp32" else 2
         shards = self.workers if train.strategy == "fsdp" else 1
         adapted_width = 7 * shape.hidden + shape.attention_width + 3 * shape.mlp_width
         trained = shape.layers * lora.rank * adapted_width if lora else shape.parameters
         gradients = 4 * trained // shards
         # A trained weight has its fp32 value, its gradient and two moments.
-        state = 4 * gradients + (computed * shape.parameters // shards if lora else 0)
-        table = shape.vocabulary * shape.hidden
-        tables, gathered = table * (1 if shape.tied else 2), 0
+        state = 4 * gradients + (compute_bytes * shape.parameters // shards if lora else 0)
+        embedding = shape.vocabulary * shape.hidden
+        embeddings, gathered = embedding * (1 if shape.tied else 2), 0
         if shards > 1:  # The embeddings stay gathered, and a layer is fetched while another runs.
-            layer = max(shape.parameters - tables, 0) // max(shape.layers, 1)
-            gathered = computed * tables + (3 * computed + (0 if lora else computed + 4)) * layer
-        elif self.workers > 1 or computed == 2:
-            state += computed * trained
+            layer = max(shape.parameters - embeddings, 0) // max(shape.layers, 1)
+            gathered = (
+                compute_bytes * embeddings + (3 * compute_bytes + (0 if lora else compute_bytes + 4)) * layer
+            )
+        elif self.workers > 1 or compute_bytes == 2:
+            state += compute_bytes * trained
 
-        tokens = size.micro_batch_sequences * self.max_seq_length
+        tokens = settings.micro_batch_sequences * self.max_seq_length
         logits = min(tokens * shape.vocabulary, logits_per_chunk(self.device_bytes if self.on_gpus else None))
-        at_loss = tokens * self._kept_bytes(computed, size.recomputed_layers)
-        at_loss += logits * (2 * computed + (0 if self.compiled else 6))
-        at_loss += 0 if lora else (4 + computed) * table
-        if size.micro_batch_sequences >= self.sequences_per_worker:
-            at_loss -= gradients  # In a step's first pass there are none yet.
-        at_end = 0 if lora else (4 + computed * (shards > 1)) * tables
+        at_loss = tokens * self._activation_bytes(compute_bytes, settings.recomputed_layers)
+        at_loss += logits * (2 * compute_bytes + (0 if self.compiled else 6))
+        at_loss += 0 if lora else (4 + compute_bytes) * embedding
+        if settings.micro_batch_sequences >= self.sequences_per_worker:
+            at_loss -= gradients  # In a step's first micro-batch there are none yet.
+        at_end = 0 if lora else (4 + compute_bytes * (shards > 1)) * embeddings
         return MemoryEstimate(shape.parameters, state, state + gathered + max(at_loss, at_end))
 
-    def _kept_bytes(self, computed: int, recomputed: int) -> int:
-        """What the forward pass keeps of one token."""
+    def _activation_bytes(self, compute_bytes: int, recomputed: int) -> int:
+        """Return the bytes that the forward pass keeps of one token."""
         shape = self.shape
-        layer = layer_bytes(shape, computed, self.compiled)
+        layer = layer_bytes(shape, compute_bytes, self.compiled)
         # A recomputed layer keeps only its input, until its turn comes.
-        kept = max(shape.layers - recomputed, 1) * layer + recomputed * computed * shape.hidden
-        return kept + (4 + 5 * computed) * shape.hidden  # The last norm, and the loss's states and gradients.
+        kept = max(shape.layers - recomputed, 1) * layer + recomputed * compute_bytes * shape.hidden
+        return (
+            kept + (4 + 5 * compute_bytes) * shape.hidden
+        )  # The last norm, and the loss's states and gradients.
 
 
-def layer_bytes(shape: ModelShape, computed: int, compiled: bool) -> int:
-    """Return what one layer keeps of one token for the backward pass, at `computed` bytes a number."""
+def layer_bytes(shape: ModelShape, compute_bytes: int, compiled: bool) -> int:
+    """Return what one layer keeps of one token for the backward pass, at `compute_bytes` bytes a number."""
     if compiled:  # Norms and activation functions are fused, and computed again.
-        return computed * (4 * shape.hidden + shape.attention_width + 3 * shape.mlp_width)
-    return computed * (4 * shape.hidden + shape.attention_width + 4 * shape.mlp_width) + 8 * shape.hidden
+        return compute_bytes * (4 * shape.hidden + shape.attention_width + 3 * shape.mlp_width)
+    return compute_bytes * (4 * shape.hidden + shape.attention_width + 4 * shape.mlp_width) + 8 * shape.hidden

@@ -8,17 +8,17 @@ from aios_ray.gpus import H100
 from aios_ray.job import Job
 from aios_ray.runs.base_model import ModelShape
 from aios_ray.runs.memory import tuning
-from aios_ray.runs.memory.estimate import MemoryEstimate, PassSize, Workload
+from aios_ray.runs.memory.estimate import MemoryEstimate, MemorySettings, Workload
 from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.run import Run
 from aios_ray.runs.worker_spec import Interruption
 
 
 class OutOfMemory(AiosError):
-    """A restart with the same sizes would fail again."""
+    """A worker ran out of memory, and a restart with the same settings would too."""
 
 
-class SteppedDown(Interruption):
+class RetryWithLessMemory(Interruption):
     """Memory ran out, and the next attempt will take less."""
 
 
@@ -32,17 +32,18 @@ def on_gpus(
     return Workload(shape, job, max_seq_length, train.workers, gpu_bytes, compiled)
 
 
-def needed(work: Workload) -> MemoryEstimate:
-    return work.estimate(tuning.fastest_that_fits(work))
+def needed(workload: Workload) -> MemoryEstimate:
+    """Return the memory estimate for the settings that training would choose."""
+    return workload.estimate(tuning.fastest_that_fits(workload))
 
 
-def check_fit(work: Workload) -> None:
+def check_fit(workload: Workload) -> None:
     """Refuse what cannot fit, and warn of what probably will not."""
-    job, need = work.job, needed(work)
-    has = f"a GPU has {console.size(work.device_bytes)} (set train.gpu_memory_gb if yours differ)"
-    if need.state_bytes > work.device_bytes:
+    job, need = workload.job, needed(workload)
+    has = f"a GPU has {console.size(workload.device_bytes)} (set train.gpu_memory_gb if yours differ)"
+    if need.state_bytes > workload.device_bytes:
         ways = [] if job.model and job.model.lora else ["model.lora.rank=16"]
-        sharded = replace(work, job=job.with_train(strategy="fsdp"))
+        sharded = replace(workload, job=job.with_train(strategy="fsdp"))
         enough = next((n for n in range(2, 4097) if _fits(sharded, n)), None)
         ways.insert(
             0, "train.strategy=fsdp with " + (f"train.workers={enough} or more" if enough else "more")
@@ -52,18 +53,18 @@ def check_fit(work: Workload) -> None:
             f"weights, gradients and optimizer state take {console.size(need.state_bytes)} on each GPU, but "
             f"{has}. Use {', or '.join(ways)}."
         )
-    if need.total_bytes > work.device_bytes:
+    if need.total_bytes > workload.device_bytes:
         console.warn(
             f"training is estimated to take {console.size(need.total_bytes)} on each GPU, and {has}. "
             f"{_advice(job)}"
         )
 
 
-def fewest_workers(work: Workload) -> int:
-    """Return how far the job can shrink: under FSDP, each lost worker's share falls to the others."""
-    if work.job.train.strategy == "ddp":
+def fewest_workers(workload: Workload) -> int:
+    """Return how far the job can shrink: under FSDP, each lost worker's shard falls to the others."""
+    if workload.job.train.strategy == "ddp":
         return 1
-    return next((n for n in range(1, work.workers) if _fits(work, n)), work.workers)
+    return next((n for n in range(1, workload.workers) if _fits(workload, n)), workload.workers)
 
 
 def out_of_memory(job: Job) -> OutOfMemory:
@@ -71,7 +72,7 @@ def out_of_memory(job: Job) -> OutOfMemory:
 
 
 def out_of_host_memory() -> AiosError:
-    """For a worker on a GPU, where smaller passes would free none of it."""
+    """Return the error for a GPU worker's host memory, which smaller micro-batches would not free."""
     return AiosError(
         "A worker ran out of its machine's own memory, not its GPU's. Checkpoints take 12 bytes of it for "
         "each trained parameter, divided by the workers. Give the machine more (on Kubernetes, "
@@ -79,21 +80,23 @@ def out_of_host_memory() -> AiosError:
     )
 
 
-def step_down(run: Run, job: Job, workers: int, gpus: bool, failed: WorkerProgress) -> SteppedDown | None:
+def retry_with_less_memory(
+    run: Run, job: Job, workers: int, gpus: bool, failed: WorkerProgress
+) -> RetryWithLessMemory | None:
     """Have the next attempt take less memory than the failed one. Return None if that cannot help."""
     if (path := failed.path) is None or failed.exporting:
         return None
-    size = PassSize(path.micro_batch_sequences, path.recomputed_layers)
-    lower = tuning.lower_limit(run, job, tuning.setup_of(job, workers, gpus), size, path.layers)
-    return lower and SteppedDown(
-        "A worker ran out of memory, so from now on a pass takes at most "
+    settings = MemorySettings(path.micro_batch_sequences, path.recomputed_layers)
+    lower = tuning.lower_limit(run, job, tuning.setup_of(job, workers, gpus), settings, path.layers)
+    return lower and RetryWithLessMemory(
+        "A worker ran out of memory, so from now on a micro-batch takes at most "
         f"{console.count(lower.micro_batch_sequences, 'sequence')}, and recomputes at least "
         f"{lower.recomputed_layers} of {path.layers} layers."
     )
 
 
 def _advice(job: Job) -> str:
-    """The settings that would lower this job's memory."""
+    """Return the advice on the settings that would lower this job's memory."""
     train = job.train
     same_run = [
         "" if train.micro_batch_sequences in ("auto", 1) else "train.micro_batch_sequences=auto",
@@ -107,6 +110,6 @@ def _advice(job: Job) -> str:
     )
 
 
-def _fits(work: Workload, workers: int) -> bool:
-    work = replace(work, workers=workers)
-    return tuning.fits(work, tuning.fastest_that_fits(work))
+def _fits(workload: Workload, workers: int) -> bool:
+    workload = replace(workload, workers=workers)
+    return tuning.fits(workload, tuning.fastest_that_fits(workload))

@@ -11,22 +11,22 @@ import msgspec
 
 from aios_ray.job import Job
 from aios_ray.runs.base_model import ModelShape
-from aios_ray.runs.memory.estimate import PassSize, Workload
+from aios_ray.runs.memory.estimate import MemorySettings, Workload
 from aios_ray.runs.run import COMPILE_FAILURE, MEMORY_LIMIT, DamagedRecord, Run
 
-_USABLE_SHARE = 0.9
-"""The rest is for the driver, NCCL, fragmentation and the estimate's error."""
-_MOST_TOKENS = 32_768
-"""A larger pass is no faster."""
-_PASS_OVERHEAD_TOKENS = 1024
-"""Accumulating a pass's gradients and launching it take about as long as this many tokens."""
+_USABLE_FRACTION = 0.9
+"""The part of a device to plan with. The rest is for CUDA, NCCL, fragmentation and the estimate's error."""
+_MAX_MICRO_BATCH_TOKENS = 32_768
+"""The size beyond which a micro-batch is no faster."""
+_MICRO_BATCH_OVERHEAD_TOKENS = 1024
+"""Launching a micro-batch and accumulating its gradients take about as long as this many tokens."""
 _UNCOMPILED_MFU = 1 / 3
 _COMPILING_PAYS_SECONDS = 240
-"""It takes about a minute, and is expected to save a quarter."""
+"""The shortest run to compile. Compiling takes about a minute, and is expected to save a quarter."""
 
 
 def compiles(job: Job, shape: ModelShape, max_seq_length: int, steps: int, flops_per_second: float) -> bool:
-    """Whether to compile a run of `steps` on GPUs that together have this peak speed."""
+    """Return whether to compile a run of `steps` on GPUs that together have this peak speed."""
     train = job.train
     if train.compile != "auto":
         return train.compile
@@ -36,42 +36,48 @@ def compiles(job: Job, shape: ModelShape, max_seq_length: int, steps: int, flops
     return is_long and train.packing and train.precision != "fp32"
 
 
-def fastest_that_fits(work: Workload, limit: PassSize | None = None) -> PassSize:
-    """Return the size to train with; the leanest that the settings allow, if none fits."""
-    sizes = list(_sizes(work, limit))
-    return next((size for size in sizes if fits(work, size)), sizes[-1])
+def fastest_that_fits(workload: Workload, limit: MemorySettings | None = None) -> MemorySettings:
+    """Return the memory settings to train with; the leanest that the job allows, if none fits."""
+    candidates = list(_candidates(workload, limit))
+    return next((settings for settings in candidates if fits(workload, settings)), candidates[-1])
 
 
-def fits(work: Workload, size: PassSize) -> bool:
-    return work.estimate(size).total_bytes <= _USABLE_SHARE * work.device_bytes
+def fits(workload: Workload, settings: MemorySettings) -> bool:
+    return workload.estimate(settings).total_bytes <= _USABLE_FRACTION * workload.device_bytes
 
 
-def _sizes(work: Workload, limit: PassSize | None) -> Iterator[PassSize]:
-    """Yield what the settings allow, fastest first. Layers are recomputed only once a pass is smallest."""
-    train, each, length = work.job.train, work.sequences_per_worker, work.max_seq_length
+def _candidates(workload: Workload, limit: MemorySettings | None) -> Iterator[MemorySettings]:
+    """Yield what the job allows, fastest first. Layers are recomputed only at the smallest micro-batch."""
+    train, per_worker, length = workload.job.train, workload.sequences_per_worker, workload.max_seq_length
     if train.micro_batch_sequences != "auto":
-        counts = [evened(train.micro_batch_sequences, each)]
+        counts = [even_micro_batch_size(train.micro_batch_sequences, per_worker)]
     else:
-        most = min(each, _MOST_TOKENS // length if work.on_gpus else 1, limit[0] if limit else each)
+        most = min(
+            per_worker,
+            _MAX_MICRO_BATCH_TOKENS // length if workload.on_gpus else 1,
+            limit[0] if limit else per_worker,
+        )
         counts = sorted(
             range(1, max(most, 1) + 1),
-            key=lambda count: -(-each // count) * (count * length + _PASS_OVERHEAD_TOKENS),
+            key=lambda count: -(-per_worker // count) * (count * length + _MICRO_BATCH_OVERHEAD_TOKENS),
         )
-    layers = work.shape.layers
-    fewest = most_layers = layers * (train.activation_checkpointing is True)
+    layers = workload.shape.layers
+    min_recomputed = max_recomputed = layers * (train.activation_checkpointing is True)
     if train.activation_checkpointing == "auto":
-        fewest, most_layers = min(limit[1], layers) if limit else 0, layers
-    yield from (PassSize(count, fewest) for count in counts)
-    yield from (PassSize(min(counts), recomputed) for recomputed in range(fewest, most_layers + 1))
+        min_recomputed, max_recomputed = min(limit[1], layers) if limit else 0, layers
+    yield from (MemorySettings(count, min_recomputed) for count in counts)
+    yield from (
+        MemorySettings(min(counts), recomputed) for recomputed in range(min_recomputed, max_recomputed + 1)
+    )
 
 
-def evened(sequences: int, per_worker: int) -> int:
-    """Return the smallest pass that needs no more passes than one of `sequences` does."""
+def even_micro_batch_size(sequences: int, per_worker: int) -> int:
+    """Return the smallest micro-batch size that needs no more micro-batches than `sequences` does."""
     return -(-per_worker // -(-per_worker // sequences))
 
 
 class MemoryLimit(msgspec.Struct, frozen=True):
-    """The most that attempts may take on, since more ran out of memory."""
+    """The most demanding memory settings that attempts may use, stored after one ran out of memory."""
 
     setup: str
     micro_batch_sequences: int
@@ -79,7 +85,7 @@ class MemoryLimit(msgspec.Struct, frozen=True):
 
 
 class CompileFailure(msgspec.Struct, frozen=True):
-    """Left by an attempt whose compiled code failed, so that later ones with that torch run uncompiled."""
+    """The record that compiled code failed, so that later attempts with that torch run uncompiled."""
 
     torch_version: str
     reason: str
@@ -98,20 +104,20 @@ def setup_of(job: Job, workers: int, on_gpus: bool) -> str:
     return f"{'GPU' if on_gpus else 'CPU'}, {shards} shards"
 
 
-def read_limit(run: Run, setup: str) -> PassSize | None:
+def read_limit(run: Run, setup: str) -> MemorySettings | None:
     with suppress(DamagedRecord):
         if (limit := run.read(MEMORY_LIMIT, MemoryLimit)) and limit.setup == setup:
-            return PassSize(limit.micro_batch_sequences, limit.recomputed_layers)
+            return MemorySettings(limit.micro_batch_sequences, limit.recomputed_layers)
     return None
 
 
-def lower_limit(run: Run, job: Job, setup: str, failed: PassSize, layers: int) -> PassSize | None:
+def lower_limit(run: Run, job: Job, setup: str, failed: MemorySettings, layers: int) -> MemorySettings | None:
     """Make later attempts take less than `failed`. Return the new limit, or None if there is no less."""
     sequences, recomputed = failed
     if job.train.micro_batch_sequences == "auto" and sequences > 1:
-        lower = PassSize(sequences // 2, recomputed)
+        lower = MemorySettings(sequences // 2, recomputed)
     elif job.train.activation_checkpointing == "auto" and recomputed < layers:
-        lower = PassSize(sequences, min(recomputed + -(-layers // 4), layers))
+        lower = MemorySettings(sequences, min(recomputed + -(-layers // 4), layers))
     else:
         # Whatever the user now changes, the limit is out of date.
         run.storage.delete([run.key(MEMORY_LIMIT)])

@@ -16,7 +16,7 @@ Series = Sequence[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Plot:
-    """All in the picture's own coordinates."""
+    """A line plot, in the SVG's own coordinates."""
 
     title: str
     lines: dict[str, list[tuple[float, float]]]
@@ -28,7 +28,7 @@ class Plot:
 def plot(
     title: str, series: dict[str, Series], marks: Sequence[float] = (), from_zero: bool = False
 ) -> Plot | None:
-    """Values by step, with upright `marks`. None if there is nothing to draw."""
+    """Return a plot of values by step, with vertical lines at `marks`, or None if there are no values."""
     thinned = {name: _thinned(points) for name, points in series.items() if points}
     if not thinned:
         return None
@@ -52,13 +52,13 @@ def plot(
 
 
 def _thinned(points: Series) -> np.ndarray:
-    """Means of neighbours, so that the page stays small however long the run."""
-    runs = np.array_split(np.array(points, dtype=float), min(len(points), _POINTS))
-    return np.array([run.mean(0) for run in runs])
+    """Return means of neighbouring points, so that the page stays small however long the run."""
+    buckets = np.array_split(np.array(points, dtype=float), min(len(points), _POINTS))
+    return np.array([bucket.mean(0) for bucket in buckets])
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that enclose the range."""
+    """Return round numbers that enclose the range."""
     rough = (high - low or abs(high) or 1) / 5
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= rough * 0.999)

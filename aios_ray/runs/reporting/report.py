@@ -22,7 +22,7 @@ _SHOWN_ROWS = 4
 _SHOWN_TOKENS = 600
 
 
-def report(run: Run, pin: RunSpec, dataset: Dataset) -> str:
+def report(run: Run, run_spec: RunSpec, dataset: Dataset) -> str:
     metrics, attempts, statistics = read_metrics(run), read_history(run).attempts, dataset.statistics()
     # All text is escaped, and what could reorder or hide its neighbours is spelled out.
     pages = jinja2.Environment(
@@ -37,7 +37,7 @@ def report(run: Run, pin: RunSpec, dataset: Dataset) -> str:
     page = pages.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"))
     return page.render(
         run=overview(run),
-        pin=pin,
+        run_spec=run_spec,
         metrics=metrics,
         held_out=_held_out(metrics).get("all sources", []),
         plots=_plots(metrics, attempts),
@@ -83,7 +83,7 @@ def _held_out(metrics: list[Metrics]) -> dict[str, plots.Series]:
 
 
 def _lengths(statistics: dict[str, Any]) -> list[tuple[int, int]]:
-    """Each bound of the histogram with its rows, over all sources."""
+    """Return each bound of the length histogram with its number of rows, over all sources."""
     bins = sorted(
         (int(bound), n) for s in statistics["sources"] for bound, n in s["length_histogram"].items()
     )
@@ -91,17 +91,17 @@ def _lengths(statistics: dict[str, Any]) -> list[tuple[int, int]]:
 
 
 def _rows(dataset: Dataset) -> list[dict[str, Any]]:
-    """The first row of each source, then rows from further on."""
+    """Return the rows to show: the first of each source, then rows from further on."""
     firsts = {segment.source: segment.first_row for segment in reversed(dataset.segments)}
     spread = [len(dataset) * n // _SHOWN_ROWS for n in range(_SHOWN_ROWS)]
     shown = []
     for row in sorted(list(dict.fromkeys([*sorted(firsts.values()), *spread]))[:_SHOWN_ROWS]):
         tokens = marked_row(dataset, row)
-        runs = groupby(tokens[:_SHOWN_TOKENS], key=lambda token: token[1])
+        spans = groupby(tokens[:_SHOWN_TOKENS], key=lambda token: token[1])
         shown.append(
             {
-                "place": dataset.place(row),
-                "runs": [("".join(text for text, _ in run), trained) for trained, run in runs],
+                "location": dataset.place(row),
+                "spans": [("".join(text for text, _ in span), trained) for trained, span in spans],
                 "hidden": max(0, len(tokens) - _SHOWN_TOKENS),
             }
         )

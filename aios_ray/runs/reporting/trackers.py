@@ -24,7 +24,7 @@ Tracker = Callable[[Run, RunSpec, int], AbstractContextManager[Log]]
 
 
 @contextmanager
-def _tensorboard(run: Run, pin: RunSpec, resumed_from: int) -> Iterator[Log]:
+def _tensorboard(run: Run, run_spec: RunSpec, resumed_from: int) -> Iterator[Log]:
     from tensorboardX import SummaryWriter
 
     with tempfile.TemporaryDirectory(dir=folders.scratch("trackers")) as folder:
@@ -50,16 +50,16 @@ def _tensorboard(run: Run, pin: RunSpec, resumed_from: int) -> Iterator[Log]:
 
 
 @contextmanager
-def _wandb(run: Run, pin: RunSpec, resumed_from: int) -> Iterator[Log]:
+def _wandb(run: Run, run_spec: RunSpec, resumed_from: int) -> Iterator[Log]:
     import wandb
 
     with wandb.init(
         project=os.environ.get("WANDB_PROJECT", "aios-ray"),
         dir=os.environ.get("WANDB_DIR") or folders.scratch("trackers"),
         name=run.name,
-        id=_identity(run, pin),
+        id=_identity(run, run_spec),
         resume="allow",
-        config=_parameters(pin),
+        config=_parameters(run_spec),
     ) as tracked:
         # Their own step may only rise, and ours goes back at a restart.
         tracked.define_metric("*", step_metric="step")
@@ -67,17 +67,17 @@ def _wandb(run: Run, pin: RunSpec, resumed_from: int) -> Iterator[Log]:
 
 
 @contextmanager
-def _mlflow(run: Run, pin: RunSpec, resumed_from: int) -> Iterator[Log]:
+def _mlflow(run: Run, run_spec: RunSpec, resumed_from: int) -> Iterator[Log]:
     import mlflow
 
     if not os.environ.get("MLFLOW_TRACKING_URI"):
         raise ValueError("MLFLOW_TRACKING_URI is not set where the first worker runs")
     mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", "aios-ray"))
-    identity = _identity(run, pin)
+    identity = _identity(run, run_spec)
     earlier = mlflow.search_runs(filter_string=f"tags.aios_run = '{identity}'", output_format="list")
     resumed = earlier[0].info.run_id if earlier else None
     with mlflow.start_run(resumed, run_name=run.name, tags={"aios_run": identity}):
-        mlflow.log_params(_parameters(pin))
+        mlflow.log_params(_parameters(run_spec))
         yield lambda step, values: mlflow.log_metrics(values, step)
 
 
@@ -86,14 +86,14 @@ TRACKERS: dict[str, Tracker] = {"tensorboard": _tensorboard, "wandb": _wandb, "m
 
 @contextmanager
 def tracking(
-    names: tuple[str, ...], run: Run, pin: RunSpec, resumed_from: int, note: Callable[[str], None]
+    names: tuple[str, ...], run: Run, run_spec: RunSpec, resumed_from: int, note: Callable[[str], None]
 ) -> Iterator[Callable[[Metrics], None]]:
-    """A function that hands a step's metrics to each tracker. It neither waits nor raises."""
+    """Yield a function that hands a step's metrics to each tracker. It neither waits nor raises."""
     inboxes: dict[str, queue.SimpleQueue[Metrics | None]] = {name: queue.SimpleQueue() for name in names}
 
     def serve(name: str) -> None:
         try:
-            with TRACKERS[name](run, pin, resumed_from) as log:
+            with TRACKERS[name](run, run_spec, resumed_from) as log:
                 for metrics in iter(inboxes[name].get, None):
                     log(metrics["step"], _scalars(metrics))
         except ImportError:
@@ -129,9 +129,9 @@ def _scalars(metrics: Metrics) -> dict[str, float]:
     return values
 
 
-def _identity(run: Run, pin: RunSpec) -> str:
-    return xxhash.xxh3_64_hexdigest(f"{run.url()} {pin.created}".encode())
+def _identity(run: Run, run_spec: RunSpec) -> str:
+    return xxhash.xxh3_64_hexdigest(f"{run.url()} {run_spec.created}".encode())
 
 
-def _parameters(pin: RunSpec) -> dict[str, object]:
-    return {"model": str(pin.model), "dataset_key": pin.dataset_key, **pin.settings()}
+def _parameters(run_spec: RunSpec) -> dict[str, object]:
+    return {"model": str(run_spec.model), "dataset_key": run_spec.dataset_key, **run_spec.settings()}

@@ -1,7 +1,7 @@
 """Saving the training state in the background, and reading it back on any mesh."""
 
-from aios_ray.training.checkpoint.load import Reader, resume
-from aios_ray.training.checkpoint.save import Saver
+from aios_ray.training.checkpoint.load import CheckpointReader, resume
+from aios_ray.training.checkpoint.save import CheckpointSaver
 from aios_ray.training.checkpoint.shards import Tensors
 
-__all__ = ["Reader", "Saver", "Tensors", "resume"]
+__all__ = ["CheckpointReader", "CheckpointSaver", "Tensors", "resume"]

@@ -21,7 +21,7 @@ FILE_BYTES = 128 << 20
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 _ENTRY_BYTES = 200
-"""More than a tensor's entry in a header takes besides its name."""
+"""An upper bound on the bytes of a tensor's header entry, not counting its name."""
 
 _DTYPES = {
     "F64": torch.float64,
@@ -38,7 +38,7 @@ _DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     """A tensor in a header, under the names that safetensors gives its fields."""
 
     dtype: str
@@ -48,7 +48,7 @@ class _Entry(msgspec.Struct):
 
 @dataclass(frozen=True)
 class FileLayout:
-    """One file of a worker. It is the same at every step."""
+    """Which slices one checkpoint file of a rank holds, and where. It is the same at every step."""
 
     slices: list[Slice]
     header: bytes
@@ -62,7 +62,7 @@ class FileLayout:
 
 
 def lay_out_files(names: Sequence[str], shards: Sequence[LocalShard]) -> Iterator[FileLayout]:
-    """Fill files with the rows that this worker saves, in order. A tensor may go on in the next file."""
+    """Fill files with the rows that this rank saves, in order. A tensor may go on in the next file."""
     slices: list[Slice] = []
     used = _LENGTH_BYTES + _ALIGNMENT
     for position, (name, shard) in enumerate(zip(names, shards, strict=True)):
@@ -87,7 +87,7 @@ def tensors_in(file: torch.Tensor) -> Tensors:
     raw = file.numpy().data
     body = _LENGTH_BYTES + int.from_bytes(raw[:_LENGTH_BYTES], "little")
     tensors = {}
-    for name, entry in msgspec.json.decode(raw[_LENGTH_BYTES:body], type=dict[str, _Entry]).items():
+    for name, entry in msgspec.json.decode(raw[_LENGTH_BYTES:body], type=dict[str, _HeaderEntry]).items():
         start, stop = entry.data_offsets
         tensors[name] = file[body + start : body + stop].view(_DTYPES[entry.dtype]).view(entry.shape)
     return tensors
@@ -103,12 +103,12 @@ def _layout(slices: list[Slice], names: Sequence[str], shards: Sequence[LocalSha
     entries, offset = {}, 0
     # The format allows no gaps, so only the widest types first keeps every tensor aligned.
     for position, start, stop in sorted(
-        slices, key=lambda piece: -shards[piece.tensor].tensor.dtype.itemsize
+        slices, key=lambda stored_slice: -shards[stored_slice.tensor].tensor.dtype.itemsize
     ):
         tensor = shards[position].tensor
         end = offset + (stop - start) * _row_bytes(tensor)
         shape = [stop - start, *tensor.shape[1:]]
-        entries[names[position]] = _Entry(_DTYPE_NAMES[tensor.dtype], shape, (offset, end))
+        entries[names[position]] = _HeaderEntry(_DTYPE_NAMES[tensor.dtype], shape, (offset, end))
         offset = end
     text = msgspec.json.encode(entries)
     text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)

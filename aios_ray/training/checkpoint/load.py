@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from aios_ray.errors import AiosError
 from aios_ray.runs import checkpoints
-from aios_ray.runs.checkpoints import Marker, Slice, StoredFile
+from aios_ray.runs.checkpoints import CheckpointFile, Marker, Slice
 from aios_ray.runs.run import DamagedRecord, Run
 from aios_ray.training.checkpoint.files import as_tensor, tensors_in
 from aios_ray.training.checkpoint.shards import LocalShard, Replicas, Tensors, local_shard
@@ -17,63 +17,64 @@ from aios_ray.training.checkpoint.transfers import in_parallel
 from aios_ray.training.parallel.context import DistributedContext
 
 
-class Reader:
-    """The whole weights of a checkpoint. Each file is read once if they are asked for in order."""
+class CheckpointReader:
+    """Reads a checkpoint's full weights. Each file is read once if they are asked for in order."""
 
     def __init__(self, run: Run, step: int) -> None:
         self.marker = checkpoints.read_marker(run, step)
         self._run = run
         self._positions = {tensor.name: position for position, tensor in enumerate(self.marker.tensors)}
-        self._homes: dict[int, list[tuple[Slice, StoredFile]]] = defaultdict(list)
+        self._slices: dict[int, list[tuple[Slice, CheckpointFile]]] = defaultdict(list)
         for file in self.marker.files:
-            for piece in file.slices:
-                self._homes[piece.tensor].append((piece, file))
-        self._open: dict[str, tuple[StoredFile, Tensors]] = {}
+            for stored_slice in file.slices:
+                self._slices[stored_slice.tensor].append((stored_slice, file))
+        self._open: dict[str, tuple[CheckpointFile, Tensors]] = {}
 
     def weight(self, name: str) -> torch.Tensor:
         position = self._positions[f"weight/{name}"]
-        stored, homes = self.marker.tensors[position], sorted(self._homes[position], key=lambda home: home[0])
+        stored = self.marker.tensors[position]
+        slices = sorted(self._slices[position], key=lambda pair: pair[0])
         # A file may have no rows of this tensor and still have some of the next.
         self._open = {
             file.name: (file, tensors)
             for file, tensors in self._open.values()
             if file.slices[0].tensor <= position <= file.slices[-1].tensor
         }
-        unread = [file for _, file in homes if file.name not in self._open]
+        unread = [file for _, file in slices if file.name not in self._open]
         self._open |= {file.name: (file, tensors) for file, tensors in _read(self._run, self.marker, unread)}
-        parts = [self._open[file.name][1][stored.name] for _, file in homes]
+        parts = [self._open[file.name][1][stored.name] for _, file in slices]
         return torch.cat(parts).reshape(stored.shape) if parts else torch.empty(stored.shape)
 
 
-def resume(run: Run, group: DistributedContext, state: Tensors, note: Callable[[str], None]) -> int:
-    """Load the newest sound checkpoint into `state`, and return its step; 0 if the run has never had one.
+def resume(run: Run, dist_context: DistributedContext, state: Tensors, note: Callable[[str], None]) -> int:
+    """Load the newest valid checkpoint into `state`, and return its step; 0 if the run has never had one.
 
     Files go straight into `state`, a few at a time. A damaged checkpoint may so leave a part of itself
-    behind, but then an older one overwrites it all, or `NoSoundCheckpoint` is raised on every worker.
+    behind, but then an older one overwrites it all, or `NoValidCheckpoint` is raised on every rank.
     """
-    shards = {name: local_shard(name, tensor, group) for name, tensor in state.items()}
-    faults: list[tuple[int, str]] = []
-    for step in reversed(group.read_by_first(lambda: checkpoints.committed_steps(run))):
+    shards = {name: local_shard(name, tensor, dist_context) for name, tensor in state.items()}
+    errors: list[tuple[int, str]] = []
+    for step in reversed(dist_context.read_on_rank_0(lambda: checkpoints.committed_steps(run))):
         damage = None
         try:
             _load_own_files(run, checkpoints.read_marker(run, step), shards)
         except DamagedRecord as error:
             damage = str(error)
-        if damage := next(filter(None, group.gathered(damage)), None):
-            faults.append((step, damage))
+        if damage := next(filter(None, dist_context.all_gather_object(damage)), None):
+            errors.append((step, damage))
             continue
         for shard in shards.values():
             _merge_replicas(shard)
-        for skipped, fault in faults:
-            note(f"Warning: the checkpoint of step {skipped} is damaged, and is skipped: {fault}")
+        for skipped, error_text in errors:
+            note(f"Warning: the checkpoint of step {skipped} is damaged, and is skipped: {error_text}")
         return step
-    if faults:
-        raise checkpoints.no_sound_checkpoint(run, faults)
+    if errors:
+        raise checkpoints.no_valid_checkpoint(run, errors)
     return 0
 
 
 def _load_own_files(run: Run, marker: Marker, shards: dict[str, LocalShard]) -> None:
-    """Fill in the rows that this worker reads from the storage. Those that its replicas read are zeroed."""
+    """Fill in the rows that this rank reads from the storage. Those that its replicas read are zeroed."""
     stored_shapes = {tensor.name: tensor.shape for tensor in marker.tensors}
     if stored_shapes != {name: list(shard.tensor.shape) for name, shard in shards.items()}:
         raise AiosError(
@@ -86,16 +87,16 @@ def _load_own_files(run: Run, marker: Marker, shards: dict[str, LocalShard]) -> 
     in_order = [shards[tensor.name] for tensor in marker.tensors]
     own = _own_slices(marker, in_order)
     for file, tensors in _read(run, marker, [file for file in marker.files if file.name in own]):
-        for piece in own[file.name]:
-            shard, stored = in_order[piece.tensor], tensors[marker.tensors[piece.tensor].name]
-            rows = _overlap(piece, shard)
-            source = stored[rows.start - piece.start : rows.stop - piece.start]
+        for stored_slice in own[file.name]:
+            shard, stored = in_order[stored_slice.tensor], tensors[marker.tensors[stored_slice.tensor].name]
+            rows = _overlap(stored_slice, shard)
+            source = stored[rows.start - stored_slice.start : rows.stop - stored_slice.start]
             # CUDA returns once it has staged pageable memory, so the file may be freed right away.
             shard.view(rows.start, rows.stop).copy_(source, non_blocking=True)
 
 
 def _own_slices(marker: Marker, shards: Sequence[LocalShard]) -> dict[str, list[Slice]]:
-    """Return the slices that this worker reads, by the name of their file.
+    """Return the slices that this rank reads, by the name of their file.
 
     A file can only be verified whole, so replicas take turns at the files that they all need.
     """
@@ -103,9 +104,9 @@ def _own_slices(marker: Marker, shards: Sequence[LocalShard]) -> dict[str, list[
     turns: dict[Replicas, int] = defaultdict(int)
     for file in marker.files:
         needed: dict[Replicas, list[Slice]] = defaultdict(list)
-        for piece in file.slices:
-            if _overlap(piece, shards[piece.tensor]):
-                needed[shards[piece.tensor].replicas].append(piece)
+        for stored_slice in file.slices:
+            if _overlap(stored_slice, shards[stored_slice.tensor]):
+                needed[shards[stored_slice.tensor].replicas].append(stored_slice)
         for replicas, pieces in needed.items():
             if turns[replicas] % replicas.count == replicas.index:
                 own[file.name] += pieces
@@ -123,11 +124,13 @@ def _merge_replicas(shard: LocalShard) -> None:
             data.copy_(merged)
 
 
-def _overlap(piece: Slice, shard: LocalShard) -> range:
-    return range(max(piece.start, shard.rows.start), min(piece.stop, shard.rows.stop))
+def _overlap(stored_slice: Slice, shard: LocalShard) -> range:
+    return range(max(stored_slice.start, shard.rows.start), min(stored_slice.stop, shard.rows.stop))
 
 
-def _read(run: Run, marker: Marker, files: Sequence[StoredFile]) -> Iterator[tuple[StoredFile, Tensors]]:
+def _read(
+    run: Run, marker: Marker, files: Sequence[CheckpointFile]
+) -> Iterator[tuple[CheckpointFile, Tensors]]:
     contents = in_parallel(partial(checkpoints.read_file, run, marker.step), files)
     for file, content in zip(files, contents, strict=True):
         yield file, tensors_in(as_tensor(content))

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from aios_ray.runs import checkpoints
-from aios_ray.runs.checkpoints import Marker, StoredFile, StoredTensor
+from aios_ray.runs.checkpoints import CheckpointFile, Marker, StoredTensor
 from aios_ray.runs.worker_spec import WorkerSpec
 from aios_ray.training.checkpoint.files import FileLayout, lay_out_files, tensors_in
 from aios_ray.training.checkpoint.shards import Tensors, local_shard
@@ -18,8 +18,8 @@ from aios_ray.training.devices import synchronize
 from aios_ray.training.parallel.context import DistributedContext
 
 
-class Saver:
-    """Saves checkpoints, one at a time. Training is held up only while this worker's rows go to the host.
+class CheckpointSaver:
+    """Saves checkpoints, one at a time. Training is held up only while this rank's rows go to the host.
 
     On a GPU, the host buffers are pinned while the first steps train, and serve every save. On a CPU they
     would compete with training for memory, so each save has its own and frees them file by file.
@@ -28,22 +28,22 @@ class Saver:
     def __init__(
         self,
         worker_spec: WorkerSpec,
-        group: DistributedContext,
+        dist_context: DistributedContext,
         state: Tensors,
         precision: str,
         before_commit: Callable[[], None],
     ) -> None:
-        self._assignment, self._group = worker_spec, group
+        self._worker_spec, self._dist_context = worker_spec, dist_context
         self._precision, self._before_commit = precision, before_commit
         self._tensors = [StoredTensor(name, list(tensor.shape)) for name, tensor in state.items()]
-        self._shards = [local_shard(name, tensor, group) for name, tensor in state.items()]
+        self._shards = [local_shard(name, tensor, dist_context) for name, tensor in state.items()]
         self._layouts = list(lay_out_files(list(state), self._shards))
         self._upload: threading.Thread | None = None
         self._failure: Exception | None = None
         self._pinned: Future[list[torch.Tensor]] | None = None
-        if group.device.type == "cuda":
+        if dist_context.device.type == "cuda":
             pool = ThreadPoolExecutor(1, "pinning")
-            self._pinned = pool.submit(_pinned_buffers, self._layouts, group.device)
+            self._pinned = pool.submit(_pinned_buffers, self._layouts, dist_context.device)
             pool.shutdown(wait=False)
 
     def save(self, step: int) -> None:
@@ -55,12 +55,12 @@ class Saver:
             for position, start, stop in layout.slices:
                 rows = self._shards[position].view(start, stop)
                 targets[self._tensors[position].name].copy_(rows, non_blocking=True)
-        synchronize(self._group.device)
+        synchronize(self._dist_context.device)
         self._upload = threading.Thread(target=self._store, args=(step, buffers), daemon=True)
         self._upload.start()
 
     def wait(self) -> None:
-        """Wait until this worker's part of the last save is done. The first worker's includes the commit."""
+        """Wait until this rank's part of the last save is done. On rank 0, that includes the commit."""
         if self._upload:
             self._upload.join()
         self.check()
@@ -71,23 +71,27 @@ class Saver:
             raise self._failure
 
     def _store(self, step: int, buffers: deque[torch.Tensor]) -> None:
-        worker_spec, group, train = self._assignment, self._group, self._assignment.job.train
+        worker_spec, dist_context, train = self._worker_spec, self._dist_context, self._worker_spec.job.train
         try:
-            written: list[list[StoredFile]] | None = [[]] * group.size if group.rank == 0 else None
-            dist.gather_object(self._write_files(step, buffers), written, dst=0, group=group.background)
+            written: list[list[CheckpointFile]] | None = (
+                [[]] * dist_context.world_size if dist_context.rank == 0 else None
+            )
+            dist.gather_object(
+                self._write_files(step, buffers), written, dst=0, group=dist_context.checkpoint_group
+            )
             if written:
                 self._before_commit()
-                files = [file for of_one_worker in written for file in of_one_worker]
+                files = [file for of_one_rank in written for file in of_one_rank]
                 marker = Marker(step, train.seed, worker_spec.attempt, self._precision, self._tensors, files)
                 checkpoints.commit(worker_spec.run, marker, train.keep_checkpoints, worker_spec.check_writer)
         except Exception as error:
             self._failure = error
 
-    def _write_files(self, step: int, buffers: deque[torch.Tensor]) -> list[StoredFile]:
+    def _write_files(self, step: int, buffers: deque[torch.Tensor]) -> list[CheckpointFile]:
         """Store the buffers, and let go of each as soon as it is written."""
-        run, writer = self._assignment.run, (self._assignment.attempt, self._group.rank)
+        run, writer = self._worker_spec.run, (self._worker_spec.attempt, self._dist_context.rank)
 
-        def write(numbered: tuple[int, torch.Tensor]) -> StoredFile:
+        def write(numbered: tuple[int, torch.Tensor]) -> CheckpointFile:
             number, buffer = numbered
             slices = self._layouts[number].slices
             return checkpoints.write_file(run, step, writer, number, buffer.numpy().data, slices)

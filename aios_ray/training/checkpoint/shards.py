@@ -1,4 +1,4 @@
-"""Which rows of a tensor a worker holds, and which other workers hold the same."""
+"""Which rows of a tensor a rank holds, and which other ranks hold the same."""
 
 from dataclasses import dataclass
 
@@ -7,27 +7,27 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from aios_ray.training.parallel.context import DistributedContext
-from aios_ray.training.parallel.mesh import local
+from aios_ray.training.parallel.mesh import local_tensor
 
 Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Replicas:
-    """The workers that hold the same rows as this one."""
+    """The ranks that hold the same rows as this one."""
 
     index: int
-    """This worker's place among them."""
+    """This rank's index among the replicas."""
     count: int
     process_group: dist.ProcessGroup | None
-    """None is torch's name for all workers. It is also what a worker without replicas has, and never uses."""
+    """The replicas' process group. None is torch's name for all ranks, and is unused if `count` is 1."""
 
 
 @dataclass(frozen=True)
 class LocalShard:
-    """The rows of a tensor that this worker holds.
+    """The rows of a tensor that this rank holds.
 
-    Of 10 rows on a mesh of 2 replicas by 2 shards, the workers at (0, 1) and (1, 1) both hold rows 5 to 9.
+    Of 10 rows on a mesh of 2 replicas by 2 shards, the ranks at (0, 1) and (1, 1) both hold rows 5 to 9.
     The first of them saves rows 5 to 7, and the second rows 8 and 9.
     """
 
@@ -41,24 +41,24 @@ class LocalShard:
 
     def data(self) -> torch.Tensor:
         """Return the held rows, sharing their memory. FSDP may move that, so the result is not to be kept."""
-        return torch.atleast_1d(local(self.tensor))
+        return torch.atleast_1d(local_tensor(self.tensor))
 
     def view(self, start: int, stop: int) -> torch.Tensor:
         """Return some of the held rows, by their numbers in the whole tensor."""
         return self.data()[start - self.rows.start : stop - self.rows.start]
 
 
-def local_shard(name: str, tensor: torch.Tensor, group: DistributedContext) -> LocalShard:
-    """Find this worker's part of a tensor from its mesh and placements. A plain one is whole everywhere."""
+def local_shard(name: str, tensor: torch.Tensor, dist_context: DistributedContext) -> LocalShard:
+    """Find this rank's part of a tensor from its mesh and placements. A plain one is whole everywhere."""
     rows = range(tensor.shape[0] if tensor.ndim else 1)
     if not isinstance(tensor, DTensor):
-        return LocalShard(tensor, rows, Replicas(group.rank, group.size, None))
+        return LocalShard(tensor, rows, Replicas(dist_context.rank, dist_context.world_size, None))
     mesh, coordinate = tensor.device_mesh, tensor.device_mesh.get_coordinate()
     by_rows = tuple(tensor.placements) in [(Shard(0),), (Replicate(), Shard(0))]
-    if not by_rows or mesh.size() != group.size or coordinate is None:
+    if not by_rows or mesh.size() != dist_context.world_size or coordinate is None:
         raise ValueError(
-            f"{name} is placed as {tensor.placements} on {mesh.size()} of {group.size} workers, and a "
-            "checkpoint needs (Shard(0),) or (Replicate(), Shard(0)) on all of them"
+            f"{name} is placed as {tensor.placements} on {mesh.size()} of {dist_context.world_size} ranks, "
+            "and a checkpoint needs (Shard(0),) or (Replicate(), Shard(0)) on all of them"
         )
     replicas = Replicas(0, 1, None)
     if mesh.ndim == 2 and mesh.size(0) > 1:

@@ -1,6 +1,7 @@
 """Attention within each row of a packed line, at a cost that follows the rows and not the line.
 
 Stock attention keeps packed rows apart with a mask of the line's length squared, and computes all of it.
+`batching.micro_batches` defines a line.
 """
 
 from collections.abc import Callable, Iterator
@@ -62,7 +63,7 @@ def row_arguments(lengths: NDArray[np.int64], kernel: str, device: torch.device)
 
 
 def is_fusable(kernel: str, size: int, dropout: float) -> bool:
-    """Whether `kernel` takes heads of this size, and this dropout."""
+    """Return whether `kernel` takes heads of this size, and this dropout."""
     return kernel != SDPA_BY_ROW and not dropout and (kernel == CPU_FLASH or (size <= 256 and size % 8 == 0))
 
 
@@ -77,7 +78,7 @@ def attend(
     sliding_window: int | None = None,
     **given: Any,
 ) -> tuple[Tensor, None]:
-    """Take `[1, heads, tokens, size]` and give `[1, tokens, heads, size]`, as transformers expects."""
+    """Attend within each row: from `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
     size, value_size = query.shape[-1], value.shape[-1]
     supported = (
         "row_lengths" in given

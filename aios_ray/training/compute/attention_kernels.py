@@ -131,7 +131,7 @@ def _as_tokens(tensor: Tensor) -> Tensor:
 def _divide(
     lengths: Tensor, bounds: Tensor, kernel: str, scale: float | None, window: int
 ) -> list[tuple[slice, _Varlen | _Cudnn | _CpuFlash]]:
-    """Return the stretches of a line, each with the kernel that computes it."""
+    """Return the spans of a line, each with the kernel that computes it."""
     padded = lengths.numpy()
     rows: list[int] = padded[padded > 0].tolist()
     starts = [0, *accumulate(rows)]

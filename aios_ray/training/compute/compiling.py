@@ -20,7 +20,7 @@ from aios_ray.training.compute import attention_kernels
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _GRAPHS_PER_FUNCTION = 128
-"""All layers share their `forward`, and those that read their own index need a graph each."""
+"""Dynamo's limit. All layers share their `forward`, and those that read their index need a graph each."""
 
 
 class Compiler:
@@ -79,8 +79,8 @@ class Compilable:
 
 
 @contextmanager
-def shared_through(run: Run, line_tokens: int, writer: bool) -> Iterator[None]:
-    """Around compiling: start from the code that an earlier attempt left in the run, or leave it there."""
+def sharing_compile_cache(run: Run, line_tokens: int, writer: bool) -> Iterator[None]:
+    """Load the compiled code that an earlier attempt left in the run, or store what the body compiles."""
     key = run.key(f"compiled/{torch.__version__}-{_operator_digest()}-{line_tokens}.bin")
     _cache_in_scratch()
     if stored := run.storage.find(key):
@@ -91,7 +91,10 @@ def shared_through(run: Run, line_tokens: int, writer: bool) -> Iterator[None]:
 
 
 def _cache_in_scratch() -> None:
-    """Unless the user has named a folder. Importing torch sets the variable to its default."""
+    """Put Inductor's cache into the scratch folder, unless the user has named another.
+
+    The variable being set does not show that: importing torch sets it to its default.
+    """
     if os.environ.get(_CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():
         os.environ[_CACHE_VARIABLE] = str(private_folder(folders.scratch("") / f"compiled-{os.getuid()}"))
 

@@ -43,12 +43,12 @@ class LayerForward:
         if self._expert_weights:
             weights = [self.layer.get_parameter(name) for name in self._expert_weights]
             states = output[0] if isinstance(output, tuple) else output
-            states.register_hook(lambda _: _start_gradients(weights))
+            states.register_hook(lambda _: _fill_missing_gradients(weights))
         return output
 
 
-def _start_gradients(weights: list[nn.Parameter]) -> None:
-    """An expert that no token reaches needs a gradient too: all workers must reduce the same tensors."""
+def _fill_missing_gradients(weights: list[nn.Parameter]) -> None:
+    """Give zero gradients to experts that no token reached, since all ranks must reduce the same tensors."""
     for weight in weights:
         if weight.requires_grad and weight.grad is None:
             weight.grad = torch.zeros_like(weight)

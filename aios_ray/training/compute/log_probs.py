@@ -30,7 +30,7 @@ class LogProbModel(nn.Module):
         text_layers = layers_of(model.get_decoder()) or layers_of(model)
         self.layers = [LayerForward(layer, self.compiler) for layer in text_layers]
         self.output_layer = ChunkedOutputLayer(model, precision, logits_per_chunk, self.compiler)
-        self.chunks = False
+        self.chunked_loss = False
         """Whether `output_layer` makes the logits, in place of the model itself."""
         self.packs = False
         """Whether the model is told positions, as it must be if rows share a line."""
@@ -41,33 +41,38 @@ class LogProbModel(nn.Module):
     def attends_by_row(self) -> bool:
         return bool(self.config._attn_implementation == BY_ROW)
 
-    def forward(self, micro: MicroBatch, uniform_gradient: bool = False) -> Tensor:
+    def forward(self, micro_batch: MicroBatch, uniform_gradient: bool = False) -> Tensor:
         """Return the log-probability of each label, in fp32. `ChunkedOutputLayer` explains the flag."""
         input_ids, position_ids, positions, targets = (
             to_device(torch.from_numpy(array), self.device)
-            for array in (micro.input_ids, micro.position_ids, micro.positions, micro.targets)
+            for array in (
+                micro_batch.input_ids,
+                micro_batch.position_ids,
+                micro_batch.positions,
+                micro_batch.targets,
+            )
         )
         extra: dict[str, Any] = {"position_ids": position_ids} if self.packs else {}
         if self.attends_by_row:
-            extra |= row_arguments(micro.lengths, self.kernel, self.device)
+            extra |= row_arguments(micro_batch.lengths, self.kernel, self.device)
         labelled = []
 
         def intercept(_head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             """Take the labelled states, and leave the model's own output layer next to nothing to do."""
             states = inputs[0].flatten(0, -2)
             labelled.append(states.index_select(0, positions))
-            return (states[:1] if self.chunks else labelled[0]).unsqueeze(0)
+            return (states[:1] if self.chunked_loss else labelled[0]).unsqueeze(0)
 
         head = self.model.get_output_embeddings()
         with autocast(self.device, self.precision), head.register_forward_pre_hook(intercept):
             # A cache, or any attention mask, would let packed rows see each other.
             logits = self.model(input_ids=input_ids, use_cache=False, **extra).logits
-        if self.chunks:
+        if self.chunked_loss:
             return self.output_layer(labelled[0], targets, uniform_gradient)
         return picked_log_probs(logits[0], targets)
 
 
 def _require_gradient(_embedding: nn.Module, _inputs: Any, output: Tensor) -> Tensor | None:
-    """Over a frozen embedding the first layer would differ from the rest, and need a graph of its own."""
+    """Make a frozen embedding's output need a gradient, or the first layer would need its own graph."""
     frozen = torch.is_grad_enabled() and not output.requires_grad
     return output.requires_grad_().clone() if frozen else None

@@ -41,7 +41,9 @@ class ChunkedOutputLayer:
         """
         if not torch.is_grad_enabled():
             chunks = self._chunks(states, targets)
-            return torch.cat([picked_log_probs(self._logits(chunk), wanted) for chunk, wanted in chunks])
+            return torch.cat(
+                [picked_log_probs(self._logits(chunk), chunk_targets) for chunk, chunk_targets in chunks]
+            )
         weights = [weight for weight in self._head.parameters() if weight.requires_grad]
         return _LogProbs.apply(self, uniform_gradient or not weights, targets, states, *weights)
 
@@ -49,29 +51,31 @@ class ChunkedOutputLayer:
         self, states: Tensor, targets: Tensor, weights: tuple[Tensor, ...], scales: Tensor | None = None
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return the log-probabilities, and the gradients of minus their sum, each times its scale."""
-        log_probs, of_states = [], []
-        of_weights: list[Tensor] = []
-        for number, (chunk, wanted) in enumerate(self._chunks(states.detach(), targets)):
+        log_probs, state_grads = [], []
+        weight_grads: list[Tensor] = []
+        for number, (chunk, chunk_targets) in enumerate(self._chunks(states.detach(), targets)):
             with torch.enable_grad():
                 logits = self._logits(chunk.requires_grad_())
-            picked, errors = self._errors(logits.detach(), wanted)
+            picked, errors = self._errors(logits.detach(), chunk_targets)
             if scales is not None:
                 errors *= scales.split(self._rows)[number][:, None]
-            of_chunk, *parts = torch.autograd.grad(logits, [chunk, *weights], errors, materialize_grads=True)
+            chunk_grad, *parts = torch.autograd.grad(
+                logits, [chunk, *weights], errors, materialize_grads=True
+            )
             log_probs.append(picked)
-            of_states.append(of_chunk)
-            of_weights = list(map(Tensor.add_, of_weights, parts)) or [part.float() for part in parts]
+            state_grads.append(chunk_grad)
+            weight_grads = list(map(Tensor.add_, weight_grads, parts)) or [part.float() for part in parts]
             del logits, errors, parts  # Before the next chunk's are made.
-        return torch.cat(log_probs), torch.cat(of_states), of_weights
+        return torch.cat(log_probs), torch.cat(state_grads), weight_grads
 
     def _chunks(self, states: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(states.split(self._rows), targets.split(self._rows), strict=True)
 
     def _errors(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """One graph serves any number of labels but 0 and 1, and is tuned for a full chunk."""
+        """Return `softmax_errors`. One graph serves any chunk of 2 or more labels, tuned for a full one."""
         if len(targets) < 2 or not self._compiler.enabled:
             return softmax_errors(logits, targets)
-        targets = targets.clone()  # Or its place among all targets would be a part of the graph.
+        targets = targets.clone()  # Or its offset among all targets would be a part of the graph.
         for tensor in (logits, targets):
             torch._dynamo.mark_dynamic(tensor, 0, hint_override=self._rows)
         return self._compiled_errors(logits, targets)
@@ -103,16 +107,16 @@ class _LogProbs(torch.autograd.Function):
         if not at_once:
             ctx.save_for_backward(states, targets, *weights)
             return layer(states, targets, False)
-        log_probs, of_states, of_weights = layer.gradients(states, targets, weights)
-        ctx.save_for_backward(of_states, *of_weights)
+        log_probs, state_grads, weight_grads = layer.gradients(states, targets, weights)
+        ctx.save_for_backward(state_grads, *weight_grads)
         return log_probs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.at_once:
             states, targets, *weights = ctx.saved_tensors
-            _, of_states, of_weights = ctx.layer.gradients(states, targets, tuple(weights), -gradient)
-            return None, None, None, of_states, *of_weights
-        of_states, *of_weights = ctx.saved_tensors
+            _, state_grads, weight_grads = ctx.layer.gradients(states, targets, tuple(weights), -gradient)
+            return None, None, None, state_grads, *weight_grads
+        state_grads, *weight_grads = ctx.saved_tensors
         common = -gradient[:1].sum()  # Zero if there are no labels.
-        return None, None, None, of_states.mul_(-gradient[:, None]), *(w.mul_(common) for w in of_weights)
+        return None, None, None, state_grads.mul_(-gradient[:, None]), *(w.mul_(common) for w in weight_grads)

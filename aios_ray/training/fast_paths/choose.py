@@ -1,4 +1,4 @@
-"""The whole check at start-up: which path an attempt takes, and in passes of what size."""
+"""The whole check at start-up: which compute path an attempt takes, and its micro-batch size."""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -10,18 +10,18 @@ from aios_ray.job import Job
 from aios_ray.runs.base_model import ModelShape
 from aios_ray.runs.history import ComputePath
 from aios_ray.runs.memory import tuning
-from aios_ray.runs.memory.estimate import PassSize, Workload
+from aios_ray.runs.memory.estimate import MemorySettings, Workload
 from aios_ray.runs.run import COMPILE_FAILURE, MEMORY_LIMIT, Run
-from aios_ray.training.compute.compiling import shared_through
+from aios_ray.training.compute.compiling import sharing_compile_cache
 from aios_ray.training.fast_paths.compiled import try_compiling
 from aios_ray.training.fast_paths.offsets import OffsetCheck
 from aios_ray.training.fast_paths.packing import try_packing
 from aios_ray.training.fast_paths.workload import (
-    DataFacts,
+    DataStats,
     earlier_compile_failure,
+    measure_workload,
     memory_limit,
     recomputable_layers,
-    workload_of,
 )
 from aios_ray.training.meter import cost_of
 from aios_ray.training.parallel.parallelize import ParallelModel
@@ -31,11 +31,11 @@ class PathChooser:
     """Sets a model to its fastest path that is right and fits."""
 
     def __init__(
-        self, parallel: ParallelModel, job: Job, run: Run, data: DataFacts, note: Callable[[str], None]
+        self, parallel: ParallelModel, job: Job, run: Run, data: DataStats, note: Callable[[str], None]
     ) -> None:
         self._parallel, self._model = parallel, parallel.log_probs
         self._job, self._run, self._data, self._note = job, run, data, note
-        self._batching = MicroBatching(0, cost=cost_of(self._model.model))
+        self._batching = MicroBatching(0, flop_counter=cost_of(self._model.model))
 
     def choose(self, shape: ModelShape, on_path: Callable[[ComputePath], None]) -> MicroBatching:
         """Return how to cut batches. `on_path` hears each path before it is tried, and last the choice."""
@@ -52,41 +52,46 @@ class PathChooser:
             self._batching = replace(self._batching, rows="padded")
         packed = self._batching.rows == "packed"
 
-        work = workload_of(parallel, self._job, shape, data, packed)
+        workload = measure_workload(parallel, self._job, shape, data, packed)
         limit = memory_limit(parallel, self._job, self._run)
-        if tuning.fastest_that_fits(work, limit) != tuning.fastest_that_fits(work):
+        if tuning.fastest_that_fits(workload, limit) != tuning.fastest_that_fits(workload):
             self._note(
-                f"Passes are smaller since memory ran out. Delete {self._run.url(MEMORY_LIMIT)} to undo that."
+                "Micro-batches are smaller since memory ran out. "
+                f"Delete {self._run.url(MEMORY_LIMIT)} to undo that."
             )
-        self._size_passes(work, limit, data.most_tokens)
-        on_path(self._path(work.compiled))
-        line = self._safe_line(offsets, work) if packed else data.most_tokens
-        self._size_passes(work, limit, line)
-        if work.compiled:
+        self._size_micro_batches(workload, limit, data.max_tokens)
+        on_path(self._path(workload.compiled))
+        line = self._safe_line(offsets, workload) if packed else data.max_tokens
+        self._size_micro_batches(workload, limit, line)
+        if workload.compiled:
             on_path(self._path(True))
             if not self._compile():  # Uncompiled layers keep more.
-                self._size_passes(replace(work, compiled=False), limit, line)
+                self._size_micro_batches(replace(workload, compiled=False), limit, line)
         model.train()
-        parallel.drop_copies()
+        parallel.reshard()
         on_path(self._path(model.compiler.enabled))
         return self._batching
 
-    def _size_passes(self, work: Workload, limit: PassSize | None, most_tokens: int) -> None:
-        """Take the fastest size that fits, or less if a pass can hold only `most_tokens`."""
-        sequences, recomputed = tuning.fastest_that_fits(work, limit)
-        tokens = min(sequences * work.max_seq_length, most_tokens)
+    def _size_micro_batches(self, workload: Workload, limit: MemorySettings | None, max_tokens: int) -> None:
+        """Apply the fastest memory settings that fit, with at most `max_tokens` in a micro-batch."""
+        sequences, recomputed = tuning.fastest_that_fits(workload, limit)
+        tokens = min(sequences * workload.max_seq_length, max_tokens)
         self._batching = replace(self._batching, tokens=tokens, fixed_length=False)
         for number, layer in enumerate(self._model.layers):
             layer.recomputed = number < recomputed
 
-    def _safe_line(self, offsets: OffsetCheck, work: Workload) -> int:
+    def _safe_line(self, offsets: OffsetCheck, workload: Workload) -> int:
         """Return the longest line, up to the one planned, in which no row is changed by its offset."""
-        planned, length = self._batching.tokens, work.max_seq_length
+        planned, length = self._batching.tokens, workload.max_seq_length
         safe = offsets.longest_safe_line(planned)
         if safe + 1 >= planned:  # A line's last token predicts nothing.
             return planned
         sequences = (safe + 1) // length
-        line = tuning.evened(sequences, work.sequences_per_worker) * length if sequences else max(safe, 1)
+        line = (
+            tuning.even_micro_batch_size(sequences, workload.sequences_per_worker) * length
+            if sequences
+            else max(safe, 1)
+        )
         self._fall_back(
             [
                 f"In {self._model.config.model_type}, a row changes if it lies beyond token {safe:,} of a "
@@ -103,8 +108,8 @@ class PathChooser:
             return False
         full_lines = batching.rows == "packed" and train.packing and batching.tokens >= data.longest_row
         self._batching = replace(batching, fixed_length=full_lines)
-        shared = shared_through(self._run, batching.tokens, parallel.mesh.group.rank == 0)
-        with shared if train.share_compiled_code else nullcontext():
+        cache = sharing_compile_cache(self._run, batching.tokens, parallel.mesh.dist_context.rank == 0)
+        with cache if train.share_compiled_code else nullcontext():
             self._fall_back(try_compiling(parallel, self._batching, data))
         return self._model.compiler.enabled
 
@@ -114,7 +119,7 @@ class PathChooser:
             precision=model.precision,
             attention=model.kernel if model.attends_by_row else model.config._attn_implementation,
             packed=self._batching.rows == "packed",
-            chunked_loss=model.chunks,
+            chunked_loss=model.chunked_loss,
             compiled=compiled,
             micro_batch_sequences=-(-self._batching.tokens // self._data.max_seq_length),
             recomputed_layers=sum(layer.recomputed for layer in model.layers),

@@ -20,7 +20,7 @@ _LONGEST_TIMED_ROW = 16_384
 _TOLERANCE = 0.03
 
 
-class Heads(NamedTuple):
+class HeadShape(NamedTuple):
     queries: int
     keys: int
     size: int
@@ -29,18 +29,18 @@ class Heads(NamedTuple):
 
 def choose_kernel(parallel: ParallelModel, calls: list[AttentionCall], longest_row: int) -> Iterator[str]:
     """Set the model's kernel for attention like `calls`, and yield a message for each that has failed."""
-    model, group = parallel.log_probs, parallel.mesh.group
+    model, dist_context = parallel.log_probs, parallel.mesh.dist_context
     device, dtype = model.device, DTYPES[model.precision]
     on_cpu = device.type == "cpu"
     kernel = kernels.CPU_FLASH if on_cpu else kernels.VARLEN
     if not (on_cpu or dtype == torch.bfloat16):
         return
-    kinds = {Heads(c.query.shape[1], c.key.shape[1], c.query.shape[3], c.window) for c in calls}
+    kinds = {HeadShape(c.query.shape[1], c.key.shape[1], c.query.shape[3], c.window) for c in calls}
     if not all(is_fusable(kernel, call.query.shape[3], call.dropout) for call in calls):
         if not on_cpu:
             yield "The variable-length kernel takes no dropout, nor such heads, so attention runs row by row."
         return
-    if group.any(not all(agrees(kernel, heads, _SHORT_ROWS, device, dtype) for heads in kinds)):
+    if dist_context.any(not all(agrees(kernel, heads, _SHORT_ROWS, device, dtype) for heads in kinds)):
         yield f"torch's {kernel} attention fails on this device, so attention runs row by row."
         return
     model.kernel = kernel
@@ -49,14 +49,16 @@ def choose_kernel(parallel: ParallelModel, calls: list[AttentionCall], longest_r
         return
     mixed, rows = kernels.VARLEN_AND_CUDNN, (kernels.LONG_ROW + 37, *_SHORT_ROWS)
     # Not every GPU has cuDNN's kernel, and not on every one is it faster. That is a choice, not a fallback.
-    if not group.any(not all(agrees(mixed, heads, rows, device, dtype) for heads in unwindowed)):
+    if not dist_context.any(not all(agrees(mixed, heads, rows, device, dtype) for heads in unwindowed)):
         length = min(longest_row, _LONGEST_TIMED_ROW)
         seconds = [_seconds(way, unwindowed[0], length, device, dtype) for way in (kernel, mixed)]
-        model.kernel = (kernel, mixed)[int(group.table(seconds).sum(0).argmin())]
+        model.kernel = (kernel, mixed)[int(dist_context.all_gather(seconds).sum(0).argmin())]
 
 
-def agrees(kernel: str, heads: Heads, rows: Sequence[int], device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether `kernel` runs, and gives the output and the gradients of plain attention."""
+def agrees(
+    kernel: str, heads: HeadShape, rows: Sequence[int], device: torch.device, dtype: torch.dtype
+) -> bool:
+    """Return whether `kernel` runs, and gives the output and the gradients of plain attention."""
     inputs = _random_inputs(heads, sum(rows), device, dtype)
     try:
         found = _attention(kernel, heads, rows, inputs)
@@ -69,7 +71,7 @@ def agrees(kernel: str, heads: Heads, rows: Sequence[int], device: torch.device,
     return not any(differs(*pair, _TOLERANCE) for pair in zip(found, expected, strict=True))
 
 
-def _seconds(kernel: str, heads: Heads, length: int, device: torch.device, dtype: torch.dtype) -> float:
+def _seconds(kernel: str, heads: HeadShape, length: int, device: torch.device, dtype: torch.dtype) -> float:
     inputs, times = _random_inputs(heads, length, device, dtype), []
     for _ in range(4):
         started = time.perf_counter()
@@ -79,13 +81,13 @@ def _seconds(kernel: str, heads: Heads, length: int, device: torch.device, dtype
     return min(times)
 
 
-def _random_inputs(heads: Heads, tokens: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def _random_inputs(heads: HeadShape, tokens: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """Return a query, a key, a value, and a gradient for the output."""
     counts = heads.queries, heads.keys, heads.keys, heads.queries
     return [torch.randn(1, count, tokens, heads.size, device=device, dtype=dtype) for count in counts]
 
 
-def _attention(kernel: str, heads: Heads, rows: Sequence[int], inputs: list[Tensor]) -> list[Tensor]:
+def _attention(kernel: str, heads: HeadShape, rows: Sequence[int], inputs: list[Tensor]) -> list[Tensor]:
     query, key, value = (tensor.detach().requires_grad_() for tensor in inputs[:3])
     arguments = row_arguments(np.array(rows), kernel, query.device)
     output, _ = attend(nn.Identity(), query, key, value, None, sliding_window=heads.window, **arguments)

@@ -1,7 +1,7 @@
-"""Whether a row gives the same wherever it lies in a line, and whatever shares its pass.
+"""Whether a row gives the same wherever it lies in a line, and whatever shares its micro-batch.
 
-Llama 4's attention temperature follows the place in the line, and Phi-3's rotary frequencies follow the
-longest row of the pass. Such effects are a few percent, and the rounding of a whole model in bf16 would hide
+Llama 4's attention temperature follows the offset in the line, and Phi-3's rotary frequencies follow the
+longest row present. Such effects are a few percent, and the rounding of a whole model in bf16 would hide
 them. So a short row runs alone, and the input of every module is recorded. Then copies of the row fill a line
 of the real length. At each module, every copy's input is compared with the record and replaced by it, so that
 what differs is the effect of one module, and never rounding that has added up.
@@ -21,31 +21,31 @@ from torch.overrides import TorchFunctionMode
 
 from aios_ray.batching.batch import Batch
 from aios_ray.batching.micro_batches import MicroBatch, micro_batch
-from aios_ray.batching.packing import run_lengths
+from aios_ray.batching.packing import split_lengths
 from aios_ray.training.compute.attention import observing
 from aios_ray.training.compute.log_probs import LogProbModel
-from aios_ray.training.fast_paths.trials import made_up_rows
+from aios_ray.training.fast_paths.trials import random_rows
 from aios_ray.training.parallel.parallelize import ParallelModel
 
 _ROW = 13
-"""A prime, so that a boundary at a round offset cuts through a copy."""
+"""The row's length: a prime, so that a boundary at a round offset cuts through a copy."""
 _TOLERANCE = {"fp32": 1e-4, "bf16": 0.02}
 _OUTLIERS = 2
-"""Tokens of a copy that may differ, since rounding can tip a router between two experts."""
+"""The number of tokens of a copy that may differ, since rounding can tip a router between two experts."""
 
 Visit = Callable[[object, Tensor], Tensor]
 
 
 class OffsetCheck:
     def __init__(self, parallel: ParallelModel, longest_row: int) -> None:
-        self._model, self._group = parallel.log_probs, parallel.mesh.group
+        self._model, self._dist_context = parallel.log_probs, parallel.mesh.dist_context
         self._longest_row, self._length = longest_row, min(_ROW, longest_row)
-        self._row = made_up_rows(self._model, [self._length]).tokens
+        self._row = random_rows(self._model, [self._length]).tokens
         self._records: dict[object, list[Tensor]] = defaultdict(list)
         self._run(self._copies(self._length), self._record)
 
     def depends_on_longer_rows(self) -> bool:
-        """Whether a row changes when the pass also holds the last position of the longest row."""
+        """Return whether a row changes when its micro-batch also holds the longest row's last position."""
         line = self._copies(self._length + 1)
         line.position_ids[0, -1] = self._longest_row - 1
         packs, self._model.packs = self._model.packs, True
@@ -60,7 +60,7 @@ class OffsetCheck:
         return tokens if offset is None else offset
 
     def _copies(self, tokens: int) -> MicroBatch:
-        lengths = run_lengths(tokens, self._length)
+        lengths = split_lengths(tokens, self._length)
         batch = Batch.empty(lengths, np.array([0, len(lengths)]))
         batch = replace(batch, tokens=np.resize(self._row, tokens))
         return micro_batch(batch, np.arange(len(lengths)), True)
@@ -91,7 +91,7 @@ class OffsetCheck:
 
         self._run(line, compare)
         counted = (changed & (changed.sum(1, keepdim=True) > min(_OUTLIERS, length - 1))).flatten().nonzero()
-        first = int(self._group.table([int(counted[0]) if len(counted) else tokens]).min())
+        first = int(self._dist_context.all_gather([int(counted[0]) if len(counted) else tokens]).min())
         return first if first < tokens else None
 
     @torch.no_grad()

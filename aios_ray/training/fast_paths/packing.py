@@ -7,32 +7,32 @@ import numpy as np
 from aios_ray.batching.micro_batches import MicroBatch, micro_batch
 from aios_ray.training.compute.attention import BY_ROW, AttentionCall, observing
 from aios_ray.training.fast_paths.kernels import choose_kernel
-from aios_ray.training.fast_paths.trials import Trial, differs, made_up_rows, run_trial
+from aios_ray.training.fast_paths.trials import Trial, differs, random_rows, run_trial
 from aios_ray.training.parallel.parallelize import ParallelModel
 
 _LENGTHS = (7, 9, 9)
 
 
 def try_packing(parallel: ParallelModel, longest_row: int) -> Iterator[str]:
-    """Turn on each of the three that gives the model's own result, and yield a message for each other."""
-    model, group = parallel.log_probs, parallel.mesh.group
-    batch = made_up_rows(model, _LENGTHS)
-    batch.predicted[: _LENGTHS[0]] = False
+    """Turn on chunked logits, attention by row and packing where they are right. Yield why, where not."""
+    model, dist_context = parallel.log_probs, parallel.mesh.dist_context
+    batch = random_rows(model, _LENGTHS)
+    batch.loss_mask[: _LENGTHS[0]] = False
     apart, packed = micro_batch(batch, np.array([1, 2]), False), micro_batch(batch, np.arange(3), True)
 
     reference = run_trial(parallel, apart)
-    model.chunks = True
+    model.chunked_loss = True
     # In bf16, each way may round a logit to the next number.
     tolerance = 1e-5 if model.precision == "fp32" else 2e-3
-    model.chunks = not group.any(
+    model.chunked_loss = not dist_context.any(
         differs(run_trial(parallel, apart).log_probs, reference.log_probs, tolerance)
     )
-    if not model.chunks:
+    if not model.chunked_loss:
         yield "This model shapes its logits in its own way, so they are not chunked."
 
     model.packs, stock = True, model.config._attn_implementation
     calls = _calls_by_row(parallel, packed, longest_row)
-    if not group.any(not calls):
+    if not dist_context.any(not calls):
         messages = list(choose_kernel(parallel, calls, longest_row))
         if _isolates(parallel, packed, reference):
             yield from messages
@@ -74,11 +74,11 @@ def _calls_by_row(parallel: ParallelModel, packed: MicroBatch, longest_row: int)
 
 
 def _isolates(parallel: ParallelModel, packed: MicroBatch, reference: Trial) -> bool:
-    """Whether the last rows give the same as alone, and owe nothing at all to the first.
+    """Return whether the last rows give the same as alone, and do not depend at all on the first.
 
     Rounding can hide a small leak from the comparison, but the gradient across a boundary is exactly zero.
     """
     found = run_trial(parallel, packed, backward=True)
-    return not parallel.mesh.group.any(
+    return not parallel.mesh.dist_context.any(
         found.leak or found.differs_from(reference, parallel.log_probs.precision)
     )

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from aios_ray.batching.batch import Batch
 from aios_ray.batching.micro_batches import MicroBatch
-from aios_ray.batching.shuffle import noise
+from aios_ray.batching.shuffle import random_uint64
 from aios_ray.training.compute.log_probs import LogProbModel
-from aios_ray.training.parallel.mesh import local
+from aios_ray.training.parallel.mesh import local_tensor
 from aios_ray.training.parallel.parallelize import ParallelModel
 
 _TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
@@ -21,20 +21,20 @@ _NORM_FACTOR = {"fp32": 1.05, "bf16": 4.0}
 
 
 class Trial(NamedTuple):
-    """The gradients are those of the sum of `log_probs`, and empty if there was no backward pass."""
+    """The results of a trial pass. Gradients are of the sum of `log_probs`, and empty without a backward."""
 
     log_probs: Tensor
     states: Tensor
     """What the output layer got, for the tokens that predict a label."""
     gradient: Tensor
-    """For the embedding of each of those tokens."""
+    """The gradient of the embedding of each token that predicts a label."""
     leak: bool
-    """Whether a token before the first of them has a gradient."""
+    """Whether a token before the first such token has a gradient."""
     weight_norms: Tensor
-    """Of the trained weights' gradients, if they were asked for."""
+    """The norm of each trained weight's gradient, if those were asked for."""
 
     def differs_from(self, expected: "Trial", precision: str) -> bool:
-        """Whether by more than rounding, in anything that `expected` has."""
+        """Return whether anything that `expected` has differs here by more than rounding."""
         tolerance, gradient_tolerance = _TOLERANCE[precision], _GRADIENT_TOLERANCE[precision]
         return (
             _tokens_differ(self.states, expected.states, precision, tolerance)
@@ -44,18 +44,19 @@ class Trial(NamedTuple):
         )
 
 
-def made_up_rows(model: LogProbModel, lengths: Sequence[int]) -> Batch:
+def random_rows(model: LogProbModel, lengths: Sequence[int]) -> Batch:
     """Return one sequence of random tokens, all of them labels that can be."""
     batch = Batch.empty(np.array(lengths), np.array([0, len(lengths)]))
-    batch.tokens[:] = noise(len(batch.tokens), 0) % np.uint64(min(model.config.vocab_size, 1000))
-    batch.predicted[:] = True
-    batch.predicted[batch.starts[:-1]] = False
+    batch.tokens[:] = random_uint64(len(batch.tokens), 0) % np.uint64(min(model.config.vocab_size, 1000))
+    batch.loss_mask[:] = True
+    batch.loss_mask[batch.starts[:-1]] = False
     return batch
 
 
 def run_trial(
-    parallel: ParallelModel, micro: MicroBatch, backward: bool = False, to_weights: bool = False
+    parallel: ParallelModel, micro_batch: MicroBatch, backward: bool = False, to_weights: bool = False
 ) -> Trial:
+    """Run one micro-batch through the model, and leave no gradient on the weights."""
     model = parallel.log_probs
     embedded: list[Tensor] = []
     states: list[Tensor] = []
@@ -73,30 +74,30 @@ def run_trial(
             lambda _, given: states.append(given[0].detach())
         ),
     ):
-        log_probs = model(micro, True)
-    found = states[0].flatten(0, -2)[micro.positions].float()
+        log_probs = model(micro_batch, True)
+    found = states[0].flatten(0, -2)[micro_batch.positions].float()
     if not backward:
         return Trial(log_probs, found, torch.empty(0), False, torch.empty(0))
     # The weights' own gradients are most of the work, but FSDP's hooks need them.
-    log_probs.sum().backward(inputs=None if to_weights or parallel.units else embedded[:1])
+    log_probs.sum().backward(inputs=None if to_weights or parallel.fsdp_modules else embedded[:1])
     norms = _gradient_norms(parallel) if to_weights else torch.empty(0)
-    parallel.drop_gradients()
+    parallel.zero_grad()
     assert embedded[0].grad is not None
     gradient = embedded[0].grad.flatten(0, -2)
-    leak = bool(gradient[: micro.positions[0]].any())
-    return Trial(log_probs.detach(), found, gradient[micro.positions].float(), leak, norms)
+    leak = bool(gradient[: micro_batch.positions[0]].any())
+    return Trial(log_probs.detach(), found, gradient[micro_batch.positions].float(), leak, norms)
 
 
 def _gradient_norms(parallel: ParallelModel) -> Tensor:
-    """Return that of each trained weight but the experts', which rounding can send other tokens to."""
+    """Return the gradient norm of each trained weight but the experts', whose tokens rounding can change."""
     zero = torch.zeros((), device=parallel.log_probs.device)
     gradients = [weight.grad for name, weight in parallel.weights.items() if "expert" not in name]
-    squares = [zero if gradient is None else local(gradient).norm().square() for gradient in gradients]
-    return parallel.mesh.group.table(torch.stack([zero, *squares])).sum(0).sqrt()
+    squares = [zero if gradient is None else local_tensor(gradient).norm().square() for gradient in gradients]
+    return parallel.mesh.dist_context.all_gather(torch.stack([zero, *squares])).sum(0).sqrt()
 
 
 def _tokens_differ(found: Tensor, expected: Tensor, precision: str, tolerance: float) -> bool:
-    """In bf16, whether most do: in a real model, rounding alone can double a single token's gradient."""
+    """Return whether the tokens differ. In bf16 most must: rounding can double a single one's gradient."""
     if not len(expected):
         return False
     if precision == "fp32":
@@ -106,7 +107,7 @@ def _tokens_differ(found: Tensor, expected: Tensor, precision: str, tolerance: f
 
 
 def _norms_differ(found: Tensor, expected: Tensor, factor: float) -> bool:
-    """Whether any is off by `factor`. A gradient that ought to be zero is all rounding, and is let off."""
+    """Return whether any norm is off by `factor`, ignoring those near zero, which are all rounding."""
     if not len(expected):
         return False
     floor = _NEGLIGIBLE * expected.mean()
@@ -114,5 +115,5 @@ def _norms_differ(found: Tensor, expected: Tensor, factor: float) -> bool:
 
 
 def differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Whether the relative error is above `tolerance`, or not a number."""
+    """Return whether the relative error is above `tolerance`, or not a number."""
     return not bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())

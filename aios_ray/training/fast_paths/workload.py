@@ -1,4 +1,4 @@
-"""What the workers know of their devices and their model, in the terms that `runs.tuning` plans in."""
+"""What the workers know of their devices and their model, in the terms of `runs.memory.tuning`."""
 
 import socket
 from collections.abc import Sequence
@@ -10,38 +10,44 @@ from aios_ray.errors import UsageError
 from aios_ray.job import Job
 from aios_ray.runs.base_model import ModelShape
 from aios_ray.runs.memory import tuning
-from aios_ray.runs.memory.estimate import PassSize, Workload
+from aios_ray.runs.memory.estimate import MemorySettings, Workload
 from aios_ray.runs.run import Run
 from aios_ray.training.compute.log_probs import LogProbModel
 from aios_ray.training.devices import usable_bytes
-from aios_ray.training.meter import allowed_gpu_bytes, peak_flops_of
+from aios_ray.training.meter import allowed_gpu_bytes, peak_flops
 from aios_ray.training.parallel.parallelize import ParallelModel
 
 _UNKNOWN_GPU_FLOPS = 100e12
 
 
 @dataclass(frozen=True)
-class DataFacts:
+class DataStats:
+    """What the check at start-up needs to know of the data."""
+
     max_seq_length: int
     longest_row: int
-    most_tokens: int
-    """That any batch can have, held-out ones included."""
+    max_tokens: int
+    """The most tokens that any batch can have, eval batches included."""
     steps: int
     sample: Sequence[int]
     """The tokens of a real row."""
 
 
-def workload_of(
-    parallel: ParallelModel, job: Job, shape: ModelShape, data: DataFacts, packed: bool
+def measure_workload(
+    parallel: ParallelModel, job: Job, shape: ModelShape, data: DataStats, packed: bool
 ) -> Workload:
-    """Return the same on every worker: all plan for the smallest and slowest device among them."""
-    model, group, train = parallel.log_probs, parallel.mesh.group, job.train
-    on_gpus, room = group.device.type == "cuda", usable_bytes(group.device)
+    """Return the same workload on every rank: all plan for the smallest and slowest device among them."""
+    model, dist_context, train = parallel.log_probs, parallel.mesh.dist_context, job.train
+    on_gpus, device_bytes = dist_context.device.type == "cuda", usable_bytes(dist_context.device)
     if not on_gpus:
-        room //= group.gathered(socket.gethostname()).count(socket.gethostname())
+        device_bytes //= dist_context.all_gather_object(socket.gethostname()).count(socket.gethostname())
     else:
-        room = min(room, allowed_gpu_bytes(group.device, train))
-    room, flops = group.table([room, peak_flops_of(group.device) or _UNKNOWN_GPU_FLOPS]).amin(0).tolist()
+        device_bytes = min(device_bytes, allowed_gpu_bytes(dist_context.device, train))
+    device_bytes, flops = (
+        dist_context.all_gather([device_bytes, peak_flops(dist_context.device) or _UNKNOWN_GPU_FLOPS])
+        .amin(0)
+        .tolist()
+    )
 
     job = job.with_train(precision=model.precision)
     if not recomputable_layers(model):
@@ -55,9 +61,17 @@ def workload_of(
     shape = replace(shape, layers=len(model.layers))
     may_compile = train.compile is True or (on_gpus and packed)
     compiled = may_compile and tuning.compiles(
-        job, shape, data.max_seq_length, data.steps, flops * group.size
+        job, shape, data.max_seq_length, data.steps, flops * dist_context.world_size
     )
-    return Workload(shape, job, data.max_seq_length, parallel.mesh.data_size, int(room), compiled, on_gpus)
+    return Workload(
+        shape,
+        job,
+        data.max_seq_length,
+        parallel.mesh.data_parallel_size,
+        int(device_bytes),
+        compiled,
+        on_gpus,
+    )
 
 
 def recomputable_layers(model: LogProbModel) -> int:
@@ -65,11 +79,13 @@ def recomputable_layers(model: LogProbModel) -> int:
 
 
 def earlier_compile_failure(parallel: ParallelModel, run: Run) -> str | None:
-    return parallel.mesh.group.read_by_first(lambda: tuning.read_compile_failure(run, torch.__version__))
+    return parallel.mesh.dist_context.read_on_rank_0(
+        lambda: tuning.read_compile_failure(run, torch.__version__)
+    )
 
 
-def memory_limit(parallel: ParallelModel, job: Job, run: Run) -> PassSize | None:
-    """Return what attempts that ran out of memory have left, as the first worker reads it."""
-    group = parallel.mesh.group
-    setup = tuning.setup_of(job, group.size, group.device.type == "cuda")
-    return group.read_by_first(lambda: tuning.read_limit(run, setup))
+def memory_limit(parallel: ParallelModel, job: Job, run: Run) -> MemorySettings | None:
+    """Return the limit that an attempt stored when it ran out of memory, as rank 0 reads it."""
+    dist_context = parallel.mesh.dist_context
+    setup = tuning.setup_of(job, dist_context.world_size, dist_context.device.type == "cuda")
+    return dist_context.read_on_rank_0(lambda: tuning.read_limit(run, setup))

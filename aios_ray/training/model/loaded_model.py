@@ -22,24 +22,26 @@ class LoadedModel:
     """A run's model at its start, with all that its export needs."""
 
     run: Run
-    pin: RunSpec
+    run_spec: RunSpec
     dataset: Dataset
     folder: Path
     model: PreTrainedModel
-    adapted: "PeftModel | None"
-    """peft's view of `model`, under LoRA."""
+    peft_model: "PeftModel | None"
+    """peft's wrapper of `model`, or None without LoRA."""
     names: list[str]
-    """The tensors of the plain model, a tied one only once."""
+    """The tensor names of the model without adapters. A tied tensor is named only once."""
 
     @classmethod
-    def open(cls, run: Run, pin: RunSpec, dataset: Dataset, trust_remote_code: bool) -> "LoadedModel":
-        folder = download(pin.model, trust_remote_code)
+    def open(cls, run: Run, run_spec: RunSpec, dataset: Dataset, trust_remote_code: bool) -> "LoadedModel":
+        folder = download(run_spec.model, trust_remote_code)
         model = open_model(folder, trust_remote_code)
-        once: dict[int, str] = {}
+        unique_names: dict[int, str] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
-            once.setdefault(id(tensor), name)
+            unique_names.setdefault(id(tensor), name)
         tags = new_tags(folder, dataset)
         seed_tags(model, tags)
-        torch.manual_seed(pin.train["seed"])  # Every worker must draw the same adapters.
-        adapted = lora.add_adapters(model, pin.lora_settings, tags) if pin.lora_settings else None
-        return cls(run, pin, dataset, folder, model, adapted, list(once.values()))
+        torch.manual_seed(run_spec.train["seed"])  # Every worker must draw the same adapters.
+        peft_model = (
+            lora.add_adapters(model, run_spec.lora_settings, tags) if run_spec.lora_settings else None
+        )
+        return cls(run, run_spec, dataset, folder, model, peft_model, list(unique_names.values()))

@@ -10,28 +10,36 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from aios_ray import folders
 from aios_ray.cache.read.dataset import Dataset
 from aios_ray.errors import AiosError
-from aios_ray.runs.base_model import DESCRIPTIONS, PICKLES, SAFETENSORS, ModelOrigin, check_unchanged
+from aios_ray.runs.base_model import (
+    DESCRIPTIONS,
+    PICKLES,
+    SAFETENSORS,
+    ModelOrigin,
+    check_unchanged,
+    read_json,
+)
 
 _STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def download(origin: ModelOrigin, trust_remote_code: bool) -> Path:
-    """The workers of a node share one download."""
+    """Return a local folder with the model's files. The workers of a node share one download."""
     check_unchanged(origin)
     folder = origin.fetch([*DESCRIPTIONS, *SAFETENSORS, "tokenizer.json", *["*.py"] * trust_remote_code])
     return folder if any(folder.glob(SAFETENSORS[0])) else origin.fetch(PICKLES)
 
 
 def open_model(folder: Path, trust_remote_code: bool) -> PreTrainedModel:
-    """The model as it is stored. Its weights are mapped from the files, and take no memory until changed."""
+    """Return the model as it is stored. Its weights are memory-mapped, and take no memory until changed."""
     # transformers copies a model's own code to a folder that the workers of a node share, without a lock.
-    turn = FileLock(folders.scratch("pretrained") / "code.lock") if trust_remote_code else nullcontext()
+    lock = FileLock(folders.scratch("pretrained") / "code.lock") if trust_remote_code else nullcontext()
     try:
-        with turn:
+        with lock:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 folder,
                 dtype=_stored_dtype(folder),
@@ -40,13 +48,13 @@ def open_model(folder: Path, trust_remote_code: bool) -> PreTrainedModel:
                 output_loading_info=True,
             )
     except (ValueError, OSError, SafetensorError) as error:
-        way = (
+        advice = (
             "If you trust its code, set model.trust_remote_code=true."
-            if "trust_remote_code" in str(error)
+            if not trust_remote_code and _needs_own_code(folder)
             else "Check that model.name_or_path is a whole causal language model."
         )
         cause = " ".join(str(error).split()).split(". ")[0]
-        raise AiosError(f"Cannot load the model in {folder}: {cause}. {way}") from error
+        raise AiosError(f"Cannot load the model in {folder}: {cause}. {advice}") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise AiosError(
@@ -57,7 +65,7 @@ def open_model(folder: Path, trust_remote_code: bool) -> PreTrainedModel:
 
 
 def new_tags(folder: Path, dataset: Dataset) -> dict[int, list[int]]:
-    """The id of each promoted tag that the model in `folder` has never seen, with the pieces that it was."""
+    """Return the id of each promoted tag that is new to the model in `folder`, with its former tokens."""
     promoted = {tag: slot for tag, slot in dataset.promoted.items() if slot.pieces}
     known = {}
     if promoted and (folder / "tokenizer.json").is_file():
@@ -71,14 +79,20 @@ def seed_tags(model: PreTrainedModel, tags: dict[int, list[int]]) -> None:
     """Start each tag as the mean of its pieces, in the input embedding and in an untied output one."""
     if tags:
         layers = model.get_input_embeddings(), model.get_output_embeddings()
-        for table in {table for layer in layers for table in layer.parameters()}:
-            table.data = table.data.float()
+        for weight in {weight for layer in layers for weight in layer.parameters()}:
+            weight.data = weight.data.float()
             for tag, pieces in tags.items():
-                table[tag] = table[pieces].mean(0)
+                weight[tag] = weight[pieces].mean(0)
+
+
+def _needs_own_code(folder: Path) -> bool:
+    """Return whether the model brings its own code, and transformers has none for its type."""
+    config = read_json(folder / "config.json")
+    return "auto_map" in config and config.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def _stored_dtype(folder: Path) -> torch.dtype | str:
-    """From the files, since a config that names another type would have all weights converted at once."""
+    """Return the dtype in the weight files. If the config named another, all would be converted at once."""
     counts: Counter[str] = Counter()
     for path in folder.glob(SAFETENSORS[0]):
         with safe_open(path, "pt") as file:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from peft import PeftModel
 
 ReadTensor = Callable[[torch.Tensor], torch.Tensor]
-"""Gives the whole, trained value of one of the model's parameters, which may itself be only a shard."""
+"""A function from one of the model's parameters, which may be a shard, to its full trained value."""
 
 _ADAPTER = "default"
 
@@ -37,7 +37,7 @@ def add_adapters(model: PreTrainedModel, lora: LoraSettings, tags: Iterable[int]
             raise UsageError(f"model.lora.target_modules: the model has no {wanted}. Choose from {choices}.")
     endings = tuple(f".{wanted}" for wanted in lora.target_modules) or ""
     targets = [name for name in linear if f".{name}".endswith(endings)]
-    tables = [embedding] if head.weight is embedding.weight else [embedding, head]
+    embeddings = [embedding] if head.weight is embedding.weight else [embedding, head]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -45,17 +45,17 @@ def add_adapters(model: PreTrainedModel, lora: LoraSettings, tags: Iterable[int]
         lora_dropout=lora.dropout,
         target_modules=targets,
         fan_in_fan_out=isinstance(linear[targets[0]], Conv1D),
-        trainable_token_indices={names[table]: sorted(tags) for table in tables} if tags else None,
+        trainable_token_indices={names[layer]: sorted(tags) for layer in embeddings} if tags else None,
     )
-    adapted = get_peft_model(model, config)
+    peft_model = get_peft_model(model, config)
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # Autocast would cast it back, and keep that copy.
-    return adapted
+    return peft_model
 
 
 def merged(owner: Any, name: str, read: ReadTensor) -> torch.Tensor:
-    """The tensor `name` of a layer that peft has wrapped in `owner`, with what was trained added in."""
+    """Return the tensor `name` of the layer that peft has wrapped in `owner`, with the adapter added in."""
     value = read(getattr(owner.get_base_layer(), name))
     if name != "weight":
         return value
@@ -67,12 +67,12 @@ def merged(owner: Any, name: str, read: ReadTensor) -> torch.Tensor:
 
 
 def save_adapter(
-    adapted: "PeftModel", trained: dict[str, torch.Tensor], base: ModelOrigin, folder: Path
+    peft_model: "PeftModel", trained: dict[str, torch.Tensor], base: ModelOrigin, folder: Path
 ) -> None:
     from peft import get_peft_model_state_dict
 
-    tensors = get_peft_model_state_dict(adapted, trained, save_embedding_layers=False)
-    config = adapted.peft_config[_ADAPTER]
+    tensors = get_peft_model_state_dict(peft_model, trained, save_embedding_layers=False)
+    config = peft_model.peft_config[_ADAPTER]
     config.base_model_name_or_path, config.revision, config.inference_mode = base.name, base.commit, True
     config.save_pretrained(str(folder))
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}

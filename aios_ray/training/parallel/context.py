@@ -1,4 +1,4 @@
-"""The workers of one attempt, as a process group."""
+"""The process group of one attempt: forming it, and the collectives that training uses."""
 
 import os
 import socket
@@ -18,38 +18,45 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class DistributedContext:
-    rank: int
-    size: int
-    device: torch.device
-    background: dist.ProcessGroup
-    """For the checkpoint thread: two threads must never share a group."""
+    """This process's rank and device in the default process group."""
 
-    def table(self, values: Sequence[float] | torch.Tensor) -> torch.Tensor:
-        """Every worker's `values`, one row each, on the CPU. Adding the rows gives all the same bits."""
+    rank: int
+    world_size: int
+    device: torch.device
+    checkpoint_group: dist.ProcessGroup
+    """The process group of the checkpoint thread: two threads must never share one."""
+
+    def all_gather(self, values: Sequence[float] | torch.Tensor) -> torch.Tensor:
+        """Return every rank's `values` as a `[world_size, n]` fp64 tensor on the CPU.
+
+        Callers reduce it themselves, which gives the same bits on every rank.
+        """
         own = torch.as_tensor(values, dtype=torch.float64, device=self.device)
-        rows = [torch.empty_like(own) for _ in range(self.size)]
+        rows = [torch.empty_like(own) for _ in range(self.world_size)]
         dist.all_gather(rows, own)
         return torch.stack(rows).cpu()
 
-    def any(self, true_here: bool) -> bool:
-        return bool(self.table([true_here]).any())
+    def any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on any rank."""
+        return bool(self.all_gather([flag]).any())
 
-    def gathered(self, value: T) -> list[T]:
-        values = [value] * self.size
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * self.world_size
         dist.all_gather_object(values, value)
         return values
 
-    def read_by_first(self, read: Callable[[], T]) -> T:
-        """Call `read` on the first worker alone, and return its result on all."""
-        return cast(T, self.gathered(read() if self.rank == 0 else None)[0])
+    def read_on_rank_0(self, read: Callable[[], T]) -> T:
+        """Call `read` on rank 0 alone, and return its result on all ranks."""
+        return cast(T, self.all_gather_object(read() if self.rank == 0 else None)[0])
 
 
-def use_threads(count: int) -> None:
+def set_num_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
-def device_for(kind: str, index: int) -> torch.device:
-    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+def select_device(device_type: str, index: int) -> torch.device:
+    """Return the device that `train.device` means here, and make it current if it is a GPU."""
+    if device_type == "cpu" or (device_type == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise AiosError(
@@ -64,50 +71,54 @@ def device_for(kind: str, index: int) -> torch.device:
 
 def rendezvous(
     rank: int,
-    size: int,
+    world_size: int,
     address: str,
-    from_first: Callable[[tuple[str, int]], tuple[str, int]],
-    seconds: float,
+    broadcast_address: Callable[[tuple[str, int]], tuple[str, int]],
+    timeout_seconds: float,
 ) -> dist.Store:
-    """The store where workers find each other. It and gloo listen only on this node's `address`.
+    """Return the store where ranks find each other. It and gloo listen only on this node's `address`.
 
     Left alone, the store listens everywhere, and gloo wherever the host's name happens to resolve.
+    `broadcast_address` takes each rank's host and port, and returns those of rank 0.
     """
-    keep_on(address, "GLOO")
-    timeout = timedelta(seconds=seconds)
+    bind_to_interface(address, "GLOO")
+    timeout = timedelta(seconds=timeout_seconds)
     if rank > 0:
-        return dist.TCPStore(*from_first((address, 0)), size, timeout=timeout)
+        return dist.TCPStore(*broadcast_address((address, 0)), world_size, timeout=timeout)
     listener = socket.create_server(
         (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
     )
-    host, port = from_first((address, listener.getsockname()[1]))
-    return dist.TCPStore(host, port, size, True, timeout, master_listen_fd=listener.detach())
+    host, port = broadcast_address((address, listener.getsockname()[1]))
+    return dist.TCPStore(host, port, world_size, True, timeout, master_listen_fd=listener.detach())
 
 
-def local_rendezvous(folder: str, size: int, seconds: float) -> dist.Store:
-    """The same for workers of one machine, which share the empty `folder`."""
-    keep_on("127.0.0.1", "GLOO", "NCCL")
-    store = dist.FileStore(f"{folder}/store", size)
-    store.set_timeout(timedelta(seconds=seconds))
+def local_rendezvous(folder: str, world_size: int, timeout_seconds: float) -> dist.Store:
+    """Return the store for ranks on one machine, which share the empty `folder`."""
+    bind_to_interface("127.0.0.1", "GLOO", "NCCL")
+    store = dist.FileStore(f"{folder}/store", world_size)
+    store.set_timeout(timedelta(seconds=timeout_seconds))
     return store
 
 
-def keep_on(address: str, *backends: str) -> None:
+def bind_to_interface(address: str, *backends: str) -> None:
+    """Have `backends` use the network interface that has `address`, unless the user has named one."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(found.address == address for found in addresses):
             for backend in backends:
                 os.environ.setdefault(f"{backend}_SOCKET_IFNAME", name)
 
 
-def join(device: torch.device, seconds: float, store: dist.Store, rank: int, size: int) -> DistributedContext:
-    """A collective that takes over `seconds` fails."""
-    timeout, on_gpu = timedelta(seconds=seconds), device.type == "cuda"
+def join(
+    device: torch.device, timeout_seconds: float, store: dist.Store, rank: int, world_size: int
+) -> DistributedContext:
+    """Join the default process group. A collective that takes over `timeout_seconds` fails."""
+    timeout, on_gpu = timedelta(seconds=timeout_seconds), device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
         timeout=timeout,
         store=store,
         rank=rank,
-        world_size=size,
+        world_size=world_size,
         device_id=device if on_gpu else None,
     )
-    return DistributedContext(rank, size, device, dist.new_group(backend="gloo", timeout=timeout))
+    return DistributedContext(rank, world_size, device, dist.new_group(backend="gloo", timeout=timeout))

@@ -15,66 +15,67 @@ from aios_ray.training.parallel.context import DistributedContext
 
 @dataclass(frozen=True)
 class Mesh:
-    """The workers as a grid of `replicas` x `shards` x `context`, in the order of their ranks.
+    """The ranks as a grid of `replicas` x `shards` x `context_parallel`, in row-major order.
 
-    A replica holds the whole model, divided among its workers. Workers that differ only in the last dimension
-    get the same rows.
+    A replica holds the whole model, sharded among its ranks. Ranks that differ only in the last dimension get
+    the same rows.
     """
 
-    group: DistributedContext
+    dist_context: DistributedContext
     timeout: timedelta
     replicas: int
     shards: int
-    context: int = 1
+    context_parallel: int = 1
 
     @classmethod
-    def of(cls, group: DistributedContext, train: TrainSettings) -> "Mesh":
-        """`ddp` is a mesh whose shards are whole models."""
-        shards = group.size if train.strategy == "fsdp" else 1
-        return cls(group, timedelta(minutes=train.hang_timeout_minutes), group.size // shards, shards)
+    def of(cls, dist_context: DistributedContext, train: TrainSettings) -> "Mesh":
+        """Return the job's mesh: under `fsdp` all ranks are shards, under `ddp` replicas."""
+        shards = dist_context.world_size if train.strategy == "fsdp" else 1
+        timeout = timedelta(minutes=train.hang_timeout_minutes)
+        return cls(dist_context, timeout, dist_context.world_size // shards, shards)
 
     @property
-    def data_size(self) -> int:
-        """The number of shares that a batch is divided into."""
+    def data_parallel_size(self) -> int:
+        """The number of parts that a batch is divided into."""
         return self.replicas * self.shards
 
     @property
-    def data_rank(self) -> int:
-        return self.group.rank // self.context
+    def data_parallel_rank(self) -> int:
+        return self.dist_context.rank // self.context_parallel
 
     @property
     def weight_shards(self) -> int:
-        """The number of slices that each weight is divided into."""
-        return self.shards * self.context
+        """The number of shards that each weight is divided into."""
+        return self.shards * self.context_parallel
 
     @cached_property
-    def for_weights(self) -> DeviceMesh:
-        """The mesh as FSDP takes it. All workers must ask together."""
-        kind = self.group.device.type
-        ranks = torch.arange(self.group.size, dtype=torch.int).view(self.replicas, -1)
+    def device_mesh(self) -> DeviceMesh:
+        """The mesh as FSDP takes it. The first access is a collective."""
+        device_type = self.dist_context.device.type
+        ranks = torch.arange(self.dist_context.world_size, dtype=torch.int).view(self.replicas, -1)
         if self.replicas == 1:
-            return DeviceMesh.from_group(self._own_line(ranks), kind, mesh_dim_names=("shard",))
-        groups = [self._own_line(ranks.T), self._own_line(ranks)]
-        return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replica", "shard"))
+            return DeviceMesh.from_group(self._own_group(ranks), device_type, mesh_dim_names=("shard",))
+        groups = [self._own_group(ranks.T), self._own_group(ranks)]
+        return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replica", "shard"))
 
-    def _own_line(self, lines: torch.Tensor) -> dist.ProcessGroup:
-        """Return the group of the line that this worker is in. torch's own would not have our timeout."""
-        if len(lines) == 1:
+    def _own_group(self, groups_of_ranks: torch.Tensor) -> dist.ProcessGroup:
+        """Return the process group that this rank is in. `DeviceMesh`'s own would lack our timeout."""
+        if len(groups_of_ranks) == 1:
             assert dist.group.WORLD
             return dist.group.WORLD
-        if len(lines) == self.group.size:  # Nothing is ever sent in a group of one.
-            return dist.new_group([self.group.rank], backend="gloo", use_local_synchronization=True)
-        return dist.new_subgroups_by_enumeration(lines.tolist(), self.timeout)[0]
+        if len(groups_of_ranks) == self.dist_context.world_size:  # Nothing is ever sent in a group of one.
+            return dist.new_group([self.dist_context.rank], backend="gloo", use_local_synchronization=True)
+        return dist.new_subgroups_by_enumeration(groups_of_ranks.tolist(), self.timeout)[0]
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """Return all of a tensor that may be sharded. All workers must ask together."""
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Return all of a tensor that may be sharded. This is a collective."""
     if isinstance(tensor, DTensor) and tensor.device_mesh.shape[-1] > 1:
         return tensor.full_tensor()
-    return local(tensor)
+    return local_tensor(tensor)
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """Return what this worker holds of `tensor`, sharing its memory."""
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of `tensor`, sharing its memory."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -20,31 +20,32 @@ from aios_ray.training.parallel.mesh import Mesh
 
 @dataclass(frozen=True)
 class ParallelModel:
-    """A model that is spread over a mesh. All workers must make the same passes through it."""
+    """A model that is spread over a mesh. All ranks must make the same forward and backward passes."""
 
     log_probs: LogProbModel
     mesh: Mesh
     weights: dict[str, nn.Parameter]
     """The trained weights in fp32. During a pass, the model's own parameters are copies of them."""
-    units: list[FSDPModule]
+    fsdp_modules: list[FSDPModule]
+    """The modules that FSDP wraps, with the root last. There are none on one rank in fp32."""
 
-    def before_pass(self, is_last: bool) -> None:
-        """Replicas exchange gradients only during a step's last backward pass. Shards do in every one."""
-        if not self.units:
+    def set_gradient_sync(self, is_last: bool) -> None:
+        """Have replicas reduce gradients only in a step's last micro-batch. Shards do in every one."""
+        if not self.fsdp_modules:
             return
-        root = self.units[-1]
+        root = self.fsdp_modules[-1]
         if self.mesh.weight_shards > 1:  # Whole gradients would not fit.
             root.set_requires_all_reduce(is_last)
         else:
             root.set_requires_gradient_sync(is_last)
             root.set_reshard_after_backward(is_last)
 
-    def drop_copies(self) -> None:
-        """After passes with no backward pass, whose copies would outlive a change of the weights."""
-        for unit in self.units:
-            unit.reshard()
+    def reshard(self) -> None:
+        """Free FSDP's copies of the weights. After a forward pass alone, they would outlive an update."""
+        for module in self.fsdp_modules:
+            module.reshard()
 
-    def drop_gradients(self) -> None:
+    def zero_grad(self) -> None:
         for weight in self.weights.values():
             weight.grad = None
 
@@ -55,41 +56,41 @@ def parallelize(model: PreTrainedModel, mesh: Mesh, settings: TrainSettings) -> 
     Trained weights become fp32, and layers compute from copies of them in the settings' precision. Each layer
     is made ready to be compiled and recomputed, which `fast_paths` then turns on.
     """
-    device = mesh.group.device
+    device = mesh.dist_context.device
     precision = resolve_precision(settings.precision, device)
-    computed, sharded = DTYPES[precision], mesh.weight_shards > 1
+    compute_dtype, sharded = DTYPES[precision], mesh.weight_shards > 1
     # Not by what is free just now: the size of a chunk is a part of the compiled loss's key.
     chunk = logits_per_chunk(allowed_gpu_bytes(device, settings) if device.type == "cuda" else None)
     log_probs = LogProbModel(model, device, precision, chunk)
-    policy = MixedPrecisionPolicy(computed, torch.float32, cast_forward_inputs=False)
-    units: list[FSDPModule] = []
-    for unit in [*layers_of(model), log_probs]:
-        for weight in unit.parameters():
+    policy = MixedPrecisionPolicy(compute_dtype, torch.float32, cast_forward_inputs=False)
+    fsdp_modules: list[FSDPModule] = []
+    for module in [*layers_of(model), log_probs]:
+        for weight in module.parameters():
             if not isinstance(weight, DTensor):
-                dtype = torch.float32 if weight.requires_grad else computed
+                dtype = torch.float32 if weight.requires_grad else compute_dtype
                 weight.data = weight.data.to(device).to(dtype, copy=weight.requires_grad)
-        if mesh.group.size == 1 and precision == "fp32":
+        if mesh.dist_context.world_size == 1 and precision == "fp32":
             continue  # There is nothing to copy or to exchange.
         fully_shard(
-            unit,
-            mesh=mesh.for_weights,
+            module,
+            mesh=mesh.device_mesh,
             mp_policy=policy,
             # Whole copies are made once a step, and frozen weights that are whole need none.
-            reshard_after_forward=sharded and unit is not log_probs,
-            ignored_params=None if sharded else {w for w in unit.parameters() if not w.requires_grad},
+            reshard_after_forward=sharded and module is not log_probs,
+            ignored_params=None if sharded else {w for w in module.parameters() if not w.requires_grad},
         )
-        assert isinstance(unit, FSDPModule)
+        assert isinstance(module, FSDPModule)
         if device.type == "cuda" and not sharded:
-            unit.set_custom_reduce_scatter(_MainStreamMemory())  # type: ignore[arg-type]
-        units.append(unit)
-    if not units:
+            module.set_custom_reduce_scatter(_MainStreamMemory())  # type: ignore[arg-type]
+        fsdp_modules.append(module)
+    if not fsdp_modules:
         log_probs.to(device)  # For the buffers, which FSDP moves itself.
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    for wrapped in [] if sharded else units:
-        # To accumulate, FSDP looks at each unit's copies, even in a vision tower that never makes them.
-        wrapped.unshard()
-        wrapped.reshard()
-    return ParallelModel(log_probs, mesh, weights, units)
+    for fsdp_module in [] if sharded else fsdp_modules:
+        # To accumulate, FSDP looks at each module's copies, even in a vision tower that never makes them.
+        fsdp_module.unshard()
+        fsdp_module.reshard()
+    return ParallelModel(log_probs, mesh, weights, fsdp_modules)
 
 
 class _MainStreamMemory:

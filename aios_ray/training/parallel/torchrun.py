@@ -13,49 +13,51 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from aios_ray.training.parallel.context import DistributedContext, device_for, join, keep_on
+from aios_ray.training.parallel.context import DistributedContext, bind_to_interface, join, select_device
 
 T = TypeVar("T")
 
-_PATIENT = timedelta(days=7)
+_LONG_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
 class TorchrunGroup:
-    context: DistributedContext
+    dist_context: DistributedContext
     restarted: bool
     """Whether torchrun has started this command before."""
-    _patient: dist.ProcessGroup
+    _long_timeout_group: dist.ProcessGroup
 
     def broadcast(self, value: T) -> T:
-        """Return the value of rank 0, however long that worker takes to give it."""
+        """Return the value of rank 0, however long that rank takes to give it."""
         values = [value]
-        dist.broadcast_object_list(values, src=0, group=self._patient, device=torch.device("cpu"))
+        dist.broadcast_object_list(values, src=0, group=self._long_timeout_group, device=torch.device("cpu"))
         return values[0]
 
 
 @contextmanager
-def under_torchrun(kind: str, seconds: float) -> Iterator[TorchrunGroup]:
-    device = device_for(kind, int(os.environ["LOCAL_RANK"]))
+def under_torchrun(device_type: str, timeout_seconds: float) -> Iterator[TorchrunGroup]:
+    device = select_device(device_type, int(os.environ["LOCAL_RANK"]))
     # One node restarts at once, and the others only when their collectives have timed out.
-    shared, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=2 * seconds)))
-    with _asking_for_restart_number(shared) if rank else _serving_restart_number(shared) as start:
+    timeout = timedelta(seconds=2 * timeout_seconds)
+    torchrun_store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+    restart_number = _asking_for_restart_number if rank else _serving_restart_number
+    with restart_number(torchrun_store) as start:
         # torchrun's store outlives a restart, and still holds the addresses of the workers that are gone.
-        store = dist.PrefixStore(f"aios/start/{start}", shared)
-        on_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
-        keep_on("127.0.0.1" if on_one_node else _reachable_address(store, rank, size), "GLOO")
-        context = join(device, seconds, store, rank, size)
+        store = dist.PrefixStore(f"aios/start/{start}", torchrun_store)
+        on_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
+        bind_to_interface("127.0.0.1" if on_one_node else _reachable_address(store, rank, world_size), "GLOO")
+        dist_context = join(device, timeout_seconds, store, rank, world_size)
     restarted = start > 1 or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    yield TorchrunGroup(context, restarted, dist.new_group(backend="gloo", timeout=_PATIENT))
+    yield TorchrunGroup(dist_context, restarted, dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT))
     dist.destroy_process_group()
 
 
 @contextmanager
-def _serving_restart_number(shared: dist.Store) -> Iterator[int]:
+def _serving_restart_number(torchrun_store: dist.Store) -> Iterator[int]:
     """Count this start of the workers, and tell the other ranks. torchrun's count differs between nodes."""
-    start, ended = shared.add("aios/starts", 1), threading.Event()
-    # A connection of its own, since the shared one is busy while the group waits for its members.
-    store = shared.clone()  # type: ignore[attr-defined]
+    start, ended = torchrun_store.add("aios/starts", 1), threading.Event()
+    # A connection of its own, since torchrun's is busy while the group waits for its members.
+    store = torchrun_store.clone()  # type: ignore[attr-defined]
 
     def answer() -> None:
         answered = 0
@@ -80,7 +82,7 @@ def _asking_for_restart_number(store: dist.Store) -> Iterator[int]:
     yield int(store.get(f"aios/answer/{store.add('aios/asked', 1)}"))
 
 
-def _reachable_address(store: dist.Store, rank: int, size: int) -> str:
+def _reachable_address(store: dist.Store, rank: int, world_size: int) -> str:
     """Return this node's address on the way to the first node, which learns its own from the others.
 
     That is because a host's own name often resolves to a loopback address.
@@ -92,5 +94,5 @@ def _reachable_address(store: dist.Store, rank: int, size: int) -> str:
         way.connect(first)  # This sends nothing.
         own: str = way.getsockname()[0]
     store.set(f"first/{rank}", str(first[0]))
-    seen = map(bytes.decode, store.multi_get([f"first/{other}" for other in range(size)]))
+    seen = map(bytes.decode, store.multi_get([f"first/{other}" for other in range(world_size)]))
     return next((address for address in (own, *seen) if not ip_address(address).is_loopback), own)

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from aios_ray.errors import UsageError
 from aios_ray.job import load_job
 from aios_ray.runs.base_model import ModelOrigin, shape_of
-from aios_ray.runs.memory.estimate import PassSize
+from aios_ray.runs.memory.estimate import MemorySettings
 from aios_ray.runs.memory.fit import check_fit, fewest_workers, needed, on_gpus
 from aios_ray.runs.memory.tuning import fastest_that_fits, fits
 
@@ -75,10 +75,10 @@ def test_70b_needs_recomputed_layers_and_cannot_shrink_far(workload, capsys):
 
 
 def test_auto_recomputes_only_as_many_layers_as_it_must(workload):
-    work = workload(SEVENTY, "train.strategy=fsdp", "train.workers=32")
-    sequences, recomputed = size = fastest_that_fits(work)
+    large = workload(SEVENTY, "train.strategy=fsdp", "train.workers=32")
+    sequences, recomputed = size = fastest_that_fits(large)
     assert sequences == 1 and 0 < recomputed < 80
-    assert fits(work, size) and not fits(work, PassSize(1, recomputed - 1))
+    assert fits(large, size) and not fits(large, MemorySettings(1, recomputed - 1))
 
 
 @pytest.mark.parametrize(
@@ -92,12 +92,16 @@ def test_auto_recomputes_only_as_many_layers_as_it_must(workload):
         (["train.activation_checkpointing=true"], None, (8, 16)),
         (["train.micro_batch_sequences=1"], None, (1, 0)),
         (["train.micro_batch_sequences=5", "train.workers=4"], None, (4, 0)),
-        ([], PassSize(2, 0), (2, 0)),
-        ([], PassSize(1, 4), (1, 4)),
-        (["train.micro_batch_sequences=2", "train.activation_checkpointing=false"], PassSize(1, 4), (2, 0)),
+        ([], MemorySettings(2, 0), (2, 0)),
+        ([], MemorySettings(1, 4), (1, 4)),
+        (
+            ["train.micro_batch_sequences=2", "train.activation_checkpointing=false"],
+            MemorySettings(1, 4),
+            (2, 0),
+        ),
     ],
 )
-def test_the_size_of_a_pass_at_1b(workload, overrides, limit, size):
+def test_the_micro_batch_size_at_1b(workload, overrides, limit, size):
     assert fastest_that_fits(workload(ONE, *overrides), limit) == size
 
 

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from aios_ray.runs import checkpoints
-from aios_ray.training.checkpoint import Saver, files, resume
+from aios_ray.training.checkpoint import CheckpointSaver, files, resume
 
 FILE_BYTES = 2048
 
@@ -37,11 +37,11 @@ def bits(tensor):
     return tensor.contiguous().reshape(-1).view(torch.uint8).tolist()
 
 
-def placed(group, state, shape):
+def placed(dist_context, state, shape):
     if shape is None:
         return state
     # Ranks run down the columns, so a worker's shard is not the one that its rank suggests.
-    mesh = DeviceMesh("cpu", torch.arange(group.size).reshape(shape[::-1]).t())
+    mesh = DeviceMesh("cpu", torch.arange(dist_context.world_size).reshape(shape[::-1]).t())
     placements = [Replicate(), Shard(0)][-len(shape) :]
     return {
         name: tensor if "plain" in name else distribute_tensor(tensor, mesh, placements, src_data_rank=None)
@@ -49,13 +49,13 @@ def placed(group, state, shape):
     }
 
 
-def save(group, worker_spec, shape, steps):
+def save(dist_context, worker_spec, shape, steps):
     """The state of each step is the one with that seed."""
-    state = placed(group, whole_state(0), shape)
+    state = placed(dist_context, whole_state(0), shape)
     with mock.patch.object(files, "FILE_BYTES", FILE_BYTES):
-        saver = Saver(worker_spec, group, state, "fp32", lambda: None)
+        saver = CheckpointSaver(worker_spec, dist_context, state, "fp32", lambda: None)
     for step in steps:
-        for name, tensor in placed(group, whole_state(step), shape).items():
+        for name, tensor in placed(dist_context, whole_state(step), shape).items():
             held(state[name]).copy_(held(tensor))
         saver.save(step)
     saver.wait()
@@ -65,17 +65,21 @@ def held(tensor):
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def load_step(group, run, shape, expected_step):
+def load_step(dist_context, run, shape, expected_step):
     """The step, the tensors whose bits are not the expected step's, and the files that this worker read."""
     expected = whole_state(expected_step)
-    state = placed(group, {name: torch.full_like(tensor, 9) for name, tensor in expected.items()}, shape)
+    state = placed(
+        dist_context, {name: torch.full_like(tensor, 9) for name, tensor in expected.items()}, shape
+    )
     with mock.patch.object(checkpoints, "read_file", wraps=checkpoints.read_file) as reading:
-        step = resume(run, group, state, print)
-    wanted = placed(group, expected, shape)
+        step = resume(run, dist_context, state, print)
+    wanted = placed(dist_context, expected, shape)
     wrong = [name for name in state if bits(held(state[name])) != bits(held(wanted[name]))]
     return step, wrong, [call.args[2].name for call in reading.call_args_list]
 
 
-def save_by_columns(group, worker_spec):
-    tensor = distribute_tensor(torch.ones(4, 4), DeviceMesh("cpu", range(group.size)), [Shard(1)])
-    Saver(worker_spec, group, {"weight/w": tensor}, "fp32", lambda: None)
+def save_by_columns(dist_context, worker_spec):
+    tensor = distribute_tensor(
+        torch.ones(4, 4), DeviceMesh("cpu", range(dist_context.world_size)), [Shard(1)]
+    )
+    CheckpointSaver(worker_spec, dist_context, {"weight/w": tensor}, "fp32", lambda: None)

@@ -14,11 +14,11 @@ import torch
 import xxhash
 
 from aios_ray.runs import checkpoints
-from aios_ray.runs.checkpoints import NoSoundCheckpoint, read_marker
+from aios_ray.runs.checkpoints import NoValidCheckpoint, read_marker
 from aios_ray.runs.run import Run
 from aios_ray.runs.worker_spec import WorkerSpec
 from aios_ray.storage import open_storage
-from aios_ray.training.checkpoint import Reader, files, save, transfers
+from aios_ray.training.checkpoint import CheckpointReader, files, save, transfers
 from tests.training.checkpoint import meshes
 from tests.training.checkpoint.meshes import bits, whole_state
 
@@ -27,30 +27,30 @@ MESHES = [(1, None), (3, None), (3, (3,)), (1, (1, 1)), (3, (3, 1)), (2, (1, 2))
 
 
 @contextmanager
-def assigned(job):
+def leased_worker_spec(job):
     with Run(open_storage(job.storage), job.name).writing() as lease:
         yield WorkerSpec(job, "attempt", lease.ticket)
 
 
-def saved(crew, job, workers, shape, steps=(1,)):
-    with assigned(job) as worker_spec:
-        crew.call(workers, meshes.save, worker_spec, shape, steps)
+def saved(pool, job, workers, shape, steps=(1,)):
+    with leased_worker_spec(job) as worker_spec:
+        pool.call(workers, meshes.save, worker_spec, shape, steps)
     return worker_spec.run
 
 
-def assert_loads_everywhere(crew, run, step):
+def assert_loads_everywhere(pool, run, step):
     for workers, shape in MESHES:
-        answers = crew.call(workers, meshes.load_step, run, shape, step)
+        answers = pool.call(workers, meshes.load_step, run, shape, step)
         assert [answer[:2] for answer in answers] == [(step, [])] * workers, shape
-    reader = Reader(run, step)
+    reader = CheckpointReader(run, step)
     for name, tensor in whole_state(step).items():
         weight = reader.weight(name.removeprefix("weight/"))
         assert (weight.shape, bits(weight)) == (tensor.shape, bits(tensor)), name
 
 
 @pytest.mark.parametrize(("workers", "shape"), MESHES, ids=str)
-def test_each_row_is_stored_once_and_loads_on_any_mesh(crew, job, workers, shape):
-    run, state = saved(crew, job(), workers, shape, steps=(1, 2)), whole_state(2)
+def test_each_row_is_stored_once_and_loads_on_any_mesh(pool, job, workers, shape):
+    run, state = saved(pool, job(), workers, shape, steps=(1, 2)), whole_state(2)
     marker, stored_bytes = read_marker(run, 2), Counter()
     for file in marker.files:
         path = Path(run.url(f"checkpoints/2/{file.name}"))
@@ -63,10 +63,10 @@ def test_each_row_is_stored_once_and_loads_on_any_mesh(crew, job, workers, shape
     assert stored_bytes.total() == sum(tensor.nbytes for tensor in state.values())
     assert min(stored_bytes.values()) > stored_bytes.total() / workers / 2
     assert len(stored_bytes) == workers
-    assert_loads_everywhere(crew, run, 2)
+    assert_loads_everywhere(pool, run, 2)
 
 
-def test_a_checkpoint_of_format_1_and_three_workers_loads_on_any_mesh(crew, job):
+def test_a_checkpoint_of_format_1_and_three_workers_loads_on_any_mesh(pool, job):
     made, state = job(), whole_state(5)
     run, groups = Run(open_storage(made.storage), made.name), [list(state)[:4], list(state)[4:]]
 
@@ -84,14 +84,14 @@ def test_a_checkpoint_of_format_1_and_three_workers_loads_on_any_mesh(crew, job)
     seal = xxhash.xxh3_64_intdigest(json.dumps(marker | {"seal": 0}, separators=(",", ":")).encode()) >> 11
     content = json.dumps({"format": 1, **marker, "seal": seal}).encode()
     run.storage.put(run.key("checkpoints/5/checkpoint.json"), content)
-    assert_loads_everywhere(crew, run, 5)
+    assert_loads_everywhere(pool, run, 5)
 
 
 @pytest.mark.parametrize(("workers", "shape"), [(3, None), (3, (3, 1)), (4, (2, 2))], ids=str)
-def test_replicas_share_the_reading(crew, job, workers, shape):
-    run = saved(crew, job(), 2, (2,))
+def test_replicas_divide_the_reading(pool, job, workers, shape):
+    run = saved(pool, job(), 2, (2,))
     marker = read_marker(run, 1)
-    reads = [names for _, _, names in crew.call(workers, meshes.load_step, run, shape, 1)]
+    reads = [names for _, _, names in pool.call(workers, meshes.load_step, run, shape, 1)]
     counts = Counter(name for names in reads for name in names)
     for file in marker.files:
         # Plain tensors have other replicas than those on a mesh, so a file of both kinds has two readers.
@@ -100,26 +100,26 @@ def test_replicas_share_the_reading(crew, job, workers, shape):
     assert all(reads)
 
 
-def test_an_export_reads_each_file_once(crew, job):
-    reader = Reader(saved(crew, job(), 3, (3,)), 1)
+def test_an_export_reads_each_file_once(pool, job):
+    reader = CheckpointReader(saved(pool, job(), 3, (3,)), 1)
     with mock.patch.object(checkpoints, "read_file", wraps=checkpoints.read_file) as reading:
         for name in whole_state(1):
             reader.weight(name.removeprefix("weight/"))
     assert reading.call_count == len(reader.marker.files)
 
 
-def test_nothing_of_a_damaged_checkpoint_is_left_in_the_state(crew, job):
-    run = saved(crew, job(), 4, (2, 2), steps=(1, 2))
+def test_nothing_of_a_damaged_checkpoint_is_left_in_the_state(pool, job):
+    run = saved(pool, job(), 4, (2, 2), steps=(1, 2))
     Path(run.url(f"checkpoints/2/{read_marker(run, 2).files[-1].name}")).write_bytes(b"")
-    assert_loads_everywhere(crew, run, 1)
+    assert_loads_everywhere(pool, run, 1)
     Path(run.url(f"checkpoints/1/{read_marker(run, 1).files[0].name}")).unlink()
-    with pytest.raises(NoSoundCheckpoint, match=r"(?s)step 2: .*checksum.*step 1: .*missing"):
-        crew.call(4, meshes.load_step, run, (2, 2), 1)
+    with pytest.raises(NoValidCheckpoint, match=r"(?s)step 2: .*checksum.*step 1: .*missing"):
+        pool.call(4, meshes.load_step, run, (2, 2), 1)
 
 
-def test_another_placement_is_refused_before_the_first_step(crew, job):
-    with assigned(job()) as worker_spec, pytest.raises(RuntimeError, match="weight/w is placed as"):
-        crew.call(2, meshes.save_by_columns, worker_spec)
+def test_another_placement_is_refused_before_the_first_step(pool, job):
+    with leased_worker_spec(job()) as worker_spec, pytest.raises(RuntimeError, match="weight/w is placed as"):
+        pool.call(2, meshes.save_by_columns, worker_spec)
 
 
 def test_buffers_are_pageable_once_pinning_fails():

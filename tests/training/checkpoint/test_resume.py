@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from aios_ray.errors import AiosError
 from aios_ray.pipeline.export import export_run
-from aios_ray.runs.checkpoints import NoSoundCheckpoint, kept_steps
+from aios_ray.runs.checkpoints import NoValidCheckpoint, kept_steps
 from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.runs.worker_spec import Interruption
@@ -21,9 +21,9 @@ from tests.training.reference import assert_same_weights, curve, load
 SMALL_FILES = partial(set_constants, {"aios_ray.training.checkpoint.files.FILE_BYTES": 40_000})
 
 
-def interrupted(crew, job, *faults):
+def interrupted(pool, job, *faults):
     with pytest.raises(Interruption):
-        crew.train(job, *faults)
+        pool.train(job, *faults)
     return Run(open_storage(job.storage), job.name)
 
 
@@ -34,39 +34,39 @@ def assert_same_run(found, expected):
     assert_same_weights(load(found.run.url("model")), load(expected.run.url("model")))
 
 
-def test_a_run_goes_on_with_other_workers_and_strategies(crew, job, straight):
+def test_a_run_goes_on_with_other_workers_and_strategies(pool, job, uninterrupted):
     made = job(checkpoint_every_steps=2)
-    run = interrupted(crew, made.with_train(workers=2), partial(crash_at, 4), SMALL_FILES)
+    run = interrupted(pool, made.with_train(workers=2), partial(crash_at, 4), SMALL_FILES)
     assert (kept_steps(run), curve(run, "step")) == ([2], [1, 2, 3])
-    interrupted(crew, made.with_train(workers=3, strategy="fsdp"), partial(stop_after, 5), SMALL_FILES)
+    interrupted(pool, made.with_train(workers=3, strategy="fsdp"), partial(stop_after, 5), SMALL_FILES)
     assert kept_steps(run) == [4, 5]
-    interrupted(crew, made.with_train(workers=2, strategy="fsdp"), partial(crash_at, 8))
-    trained = crew.train(made.with_train(workers=3))
-    assert_same_run(trained, straight)
+    interrupted(pool, made.with_train(workers=2, strategy="fsdp"), partial(crash_at, 8))
+    trained = pool.train(made.with_train(workers=3))
+    assert_same_run(trained, uninterrupted)
     assert curve(run, "workers") == [2, 2, 3, 3, 3, 2, 3, 3]
     assert [attempt.resumed_from for attempt in read_history(run).attempts] == [0, 2, 5, 6]
 
 
-def test_a_run_goes_on_after_its_model_was_moved(crew, job, model, straight, tmp_path):
+def test_a_run_goes_on_after_its_model_was_moved(pool, job, model, uninterrupted, tmp_path):
     made = job(f"model.name_or_path={shutil.copytree(model(), tmp_path / 'old')}")
-    interrupted(crew, made, partial(stop_after, 3))
+    interrupted(pool, made, partial(stop_after, 3))
     moved = (tmp_path / "old").rename(tmp_path / "new")
-    assert_same_run(crew.train(job(f"name={made.name}", f"model.name_or_path={moved}")), straight)
+    assert_same_run(pool.train(job(f"name={made.name}", f"model.name_or_path={moved}")), uninterrupted)
 
 
-def test_dropout_draws_the_same_after_a_resume(crew, job, model):
+def test_dropout_draws_the_same_after_a_resume(pool, job, model):
     noisy = f"model.name_or_path={model('gpt2', resid_pdrop=0.3, attn_pdrop=0.3)}"
-    expected, made = crew.train(job(noisy, workers=2)), job(noisy, workers=2)
-    interrupted(crew, made, partial(stop_after, 3))
-    assert curve(crew.train(made).run) == pytest.approx(curve(expected.run), rel=1e-5)
-    assert curve(expected.run)[0] != pytest.approx(curve(crew.train(job(family="gpt2")).run)[0], rel=1e-4)
+    expected, made = pool.train(job(noisy, workers=2)), job(noisy, workers=2)
+    interrupted(pool, made, partial(stop_after, 3))
+    assert curve(pool.train(made).run) == pytest.approx(curve(expected.run), rel=1e-5)
+    assert curve(expected.run)[0] != pytest.approx(curve(pool.train(job(family="gpt2")).run)[0], rel=1e-4)
 
 
-def test_lora_resumes_across_strategies(crew, job):
+def test_lora_resumes_across_strategies(pool, job):
     lora = "model.lora.rank=2"  # Fewer rows than workers, so one worker's slice is empty.
     made = job(lora, workers=3, strategy="fsdp")
-    interrupted(crew, made, partial(stop_after, 5))
-    assert_same_run(crew.train(made.with_train(workers=2, strategy="ddp")), crew.train(job(lora)))
+    interrupted(pool, made, partial(stop_after, 5))
+    assert_same_run(pool.train(made.with_train(workers=2, strategy="ddp")), pool.train(job(lora)))
 
 
 def flip(path):
@@ -90,12 +90,12 @@ def contents(folder):
     ],
     ids=["flipped bit", "missing file", "changed marker", "broken marker", "no marker"],
 )
-def test_a_damaged_checkpoint_is_skipped(crew, job, straight, capsys, pattern, damage):
+def test_a_damaged_checkpoint_is_skipped(pool, job, uninterrupted, capsys, pattern, damage):
     made = job(workers=2, checkpoint_every_steps=2)
-    run = interrupted(crew, made, partial(crash_at, 8))
+    run = interrupted(pool, made, partial(crash_at, 8))
     (path,) = Path(run.url("checkpoints")).glob(pattern)
     damage(path)
-    assert_same_run(crew.train(made), straight)
+    assert_same_run(pool.train(made), uninterrupted)
     assert read_history(run).attempts[-1].resumed_from == 4
     assert "Warning: the checkpoint of step 6 is damaged" in capsys.readouterr().err
 
@@ -105,25 +105,27 @@ def test_a_damaged_checkpoint_is_skipped(crew, job, straight, capsys, pattern, d
     [("*/*-1-0.safetensors", flip, 2), ("*/checkpoint.json", flip, 1), ("*/checkpoint.json", Path.unlink, 1)],
     ids=["files", "markers", "no markers"],
 )
-def test_a_run_without_a_sound_checkpoint_stops_and_keeps_all(crew, job, straight, pattern, damage, attempts):
+def test_a_run_without_a_valid_checkpoint_stops_and_keeps_all(
+    pool, job, uninterrupted, pattern, damage, attempts
+):
     made = job(workers=2, checkpoint_every_steps=2)
-    run = interrupted(crew, made, partial(crash_at, 8))
+    run = interrupted(pool, made, partial(crash_at, 8))
     for path in Path(run.url("checkpoints")).glob(pattern):
         damage(path)
     before = contents(run.url("checkpoints"))
-    with pytest.raises(NoSoundCheckpoint, match=r"(?s)step 6: .*checkpoints/6/.*--restart") as stop:
-        crew.train(made)
+    with pytest.raises(NoValidCheckpoint, match=r"(?s)step 6: .*checkpoints/6/.*--restart") as stop:
+        pool.train(made)
     assert not isinstance(stop.value, Interruption)
     assert (contents(run.url("checkpoints")), curve(run, "step")) == (before, list(range(1, 8)))
     assert len(read_history(run).attempts) == attempts
 
-    assert_same_run(crew.train(made, restart=True), straight)
+    assert_same_run(pool.train(made, restart=True), uninterrupted)
     (aside,) = (Run(run.storage, n) for n in run.storage.folders("runs") if n.startswith(f"{run.name}."))
     assert (contents(aside.url("checkpoints")), curve(aside, "step")) == (before, list(range(1, 8)))
 
 
-def test_an_export_outlives_the_damage_of_its_checkpoint(crew, job):
-    run = crew.train(job(max_steps=2, checkpoint_every_steps=1)).run
+def test_an_export_outlives_the_damage_of_its_checkpoint(pool, job):
+    run = pool.train(job(max_steps=2, checkpoint_every_steps=1)).run
     _, folder = export_run(run, 2, None, None, False)
     before = contents(folder)
     flip(next(Path(run.url("checkpoints/2")).glob("*.safetensors")))
@@ -132,50 +134,52 @@ def test_an_export_outlives_the_damage_of_its_checkpoint(crew, job):
     assert contents(folder) == before
 
 
-def test_a_checkpoint_from_a_newer_release_is_refused_and_kept(crew, job):
+def test_a_checkpoint_from_a_newer_release_is_refused_and_kept(pool, job):
     made = job()
-    run = interrupted(crew, made, partial(stop_after, 2))
+    run = interrupted(pool, made, partial(stop_after, 2))
     marker = Path(run.url("checkpoints/2/checkpoint.json"))
     marker.write_text(json.dumps({"format": 99}))
     with pytest.raises(AiosError, match="format 99, from a newer aios-ray"):
-        crew.train(made)
+        pool.train(made)
     assert kept_steps(run) == [2]
 
 
-def test_checkpoints_hold_only_json_and_safetensors(straight):
-    marker, tensors = sorted(Path(straight.run.url("checkpoints/8")).iterdir(), key=lambda path: path.suffix)
+def test_checkpoints_hold_only_json_and_safetensors(uninterrupted):
+    marker, tensors = sorted(
+        Path(uninterrupted.run.url("checkpoints/8")).iterdir(), key=lambda path: path.suffix
+    )
     with safe_open(tensors, "pt") as file:
         kinds = {name.partition("/")[0] for name in file.keys()}  # noqa: SIM118
     assert kinds == {"weight", "exp_avg", "exp_avg_sq"}
     assert json.loads(marker.read_text()).items() >= {"format": 2, "step": 8, "seed": 42}.items()
 
 
-def test_checkpoints_are_also_made_by_the_clock(crew, job):
-    trained = crew.train(job(workers=2, checkpoint_every_minutes=1e-9, keep_checkpoints=3))
+def test_checkpoints_are_also_made_by_the_clock(pool, job):
+    trained = pool.train(job(workers=2, checkpoint_every_minutes=1e-9, keep_checkpoints=3))
     assert kept_steps(trained.run) == [6, 7, 8]
     assert sorted(path.name for path in Path(trained.run.url("checkpoints")).iterdir()) == ["6", "7", "8"]
 
 
-def test_training_goes_on_while_a_checkpoint_uploads(crew, job, straight):
+def test_training_goes_on_while_a_checkpoint_uploads(pool, job, uninterrupted):
     made = job(workers=2, checkpoint_every_steps=4)
-    run = interrupted(crew, made, partial(hold_uploads_until, 7), partial(stop_after, 7))
+    run = interrupted(pool, made, partial(hold_uploads_until, 7), partial(stop_after, 7))
     assert kept_steps(run) == [4, 7]
     # Step 4's files were written three steps late, and must still hold step 4.
     Path(run.url("checkpoints/7/checkpoint.json")).unlink()
-    assert_same_run(crew.train(made), straight)
+    assert_same_run(pool.train(made), uninterrupted)
 
 
-def test_a_run_resumes_in_a_bucket(crew, job, straight, minio, s3):
-    crew.call(3, set_environment, minio.env)
+def test_a_run_resumes_in_a_bucket(pool, job, uninterrupted, minio, s3):
+    pool.call(3, set_environment, minio.env)
     made = job(f"storage={s3}", workers=2)
-    interrupted(crew, made, partial(stop_after, 5))
-    trained = crew.train(made.with_train(workers=3, strategy="fsdp"))
-    assert curve(trained.run) == pytest.approx(curve(straight.run), rel=1e-5)
+    interrupted(pool, made, partial(stop_after, 5))
+    trained = pool.train(made.with_train(workers=3, strategy="fsdp"))
+    assert curve(trained.run) == pytest.approx(curve(uninterrupted.run), rel=1e-5)
 
-    following = crew.train(job(f"model.name_or_path={trained.as_json()['model']}", max_steps=1))
+    following = pool.train(job(f"model.name_or_path={trained.as_json()['model']}", max_steps=1))
     assert following.as_json()["initial_eval_loss"] == pytest.approx(trained.as_json()["eval_loss"], rel=1e-5)
 
-    again = crew.train(made.with_train(max_steps=1), restart=True)
+    again = pool.train(made.with_train(max_steps=1), restart=True)
     aside = next(name for name in again.run.storage.folders("runs") if name != made.name)
     assert kept_steps(Run(again.run.storage, aside)) == [5, 8]
     assert kept_steps(again.run) == [1]

@@ -23,13 +23,13 @@ from aios_ray.training.trainer import Trainer
 META = torch.device("meta")
 
 
-class LoneWorker:
-    """A group of one. Its exchange is the one place where a step may read from the device."""
+class SingleRankContext:
+    """A `DistributedContext` of one rank. Its all-gather is a step's only sync with the device."""
 
-    rank, size, device, waits = 0, 1, META, 0
+    rank, world_size, device, syncs = 0, 1, META, 0
 
-    def table(self, values):
-        self.waits += 1
+    def all_gather(self, values):
+        self.syncs += 1
         return torch.full((1, len(values)), 9.0, dtype=torch.float64)
 
 
@@ -41,18 +41,18 @@ def meta_trainer(family, sizes, line, lora=False, recomputed=0):
             add_adapters(model, LoraSettings(), [])
     model.to(META, torch.bfloat16).train().set_attn_implementation(BY_ROW)
     log_probs = LogProbModel(model, META, "bf16", 1000 * sizes["vocab_size"])
-    log_probs.chunks, log_probs.packs, log_probs.kernel = True, True, VARLEN_AND_CUDNN
+    log_probs.chunked_loss, log_probs.packs, log_probs.kernel = True, True, VARLEN_AND_CUDNN
     for layer in log_probs.layers[:recomputed]:
         layer.recomputed = True
     log_probs.compiler.turn_on(dynamic=False)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    parallel = ParallelModel(log_probs, Mesh(LoneWorker(), timedelta(0), 1, 1), weights, [])
+    parallel = ParallelModel(log_probs, Mesh(SingleRankContext(), timedelta(0), 1, 1), weights, [])
     return Trainer(parallel, SupervisedObjective(), MicroBatching(line, fixed_length=True), TrainSettings())
 
 
 def packed_batch(lengths, max_seq_length, trained_share=0.5):
     order, bounds = pack(np.array(lengths), max_seq_length)
     batch = Batch.empty(np.array(lengths)[order], bounds)
-    batch.predicted[:] = np.random.default_rng(0).random(len(batch.tokens)) < trained_share
-    batch.predicted[batch.starts[:-1]] = False
+    batch.loss_mask[:] = np.random.default_rng(0).random(len(batch.tokens)) < trained_share
+    batch.loss_mask[batch.starts[:-1]] = False
     return batch

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 
-def estimated_and_measured(group, job):
+def estimated_and_measured(dist_context, job):
     import torch
 
     from aios_ray.runs.base_model import resolve, shape_of
@@ -11,11 +11,11 @@ def estimated_and_measured(group, job):
     from aios_ray.runs.run import Run
     from aios_ray.storage import open_storage
     from aios_ray.training.fast_paths.choose import PathChooser
-    from aios_ray.training.fast_paths.workload import DataFacts, workload_of
+    from aios_ray.training.fast_paths.workload import DataStats, measure_workload
     from aios_ray.training.model.loading import open_model
     from aios_ray.training.model.lora import add_adapters
     from aios_ray.training.objectives import SupervisedObjective
-    from aios_ray.training.parallel.mesh import Mesh, local
+    from aios_ray.training.parallel.mesh import Mesh, local_tensor
     from aios_ray.training.parallel.parallelize import parallelize
     from aios_ray.training.trainer import Trainer
     from tests.training.compute.meta import packed_batch
@@ -24,10 +24,8 @@ def estimated_and_measured(group, job):
     model, shape = open_model(origin.fetch([]), False), shape_of(origin)
     if job.model.lora:
         add_adapters(model, job.model.lora, [])
-    parallel, data = (
-        parallelize(model, Mesh.of(group, train), train),
-        DataFacts(length, length, 1 << 30, 1, [0]),
-    )
+    parallel = parallelize(model, Mesh.of(dist_context, train), train)
+    data = DataStats(length, length, 1 << 30, 1, [0])
     chooser = PathChooser(parallel, job, Run(open_storage(job.storage), job.name), data, print)
     trainer = Trainer(parallel, SupervisedObjective(), chooser.choose(shape, lambda _: None), train)
     batch = packed_batch([length // 4] * 4 * train.global_batch_sequences, length, trained_share=1)
@@ -37,6 +35,6 @@ def estimated_and_measured(group, job):
         trainer.step(batch, 1, 0.0)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     added = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-    work = workload_of(parallel, job, shape, data, True)
-    estimate = work.estimate(tuning.fastest_that_fits(work))
-    return estimate.total_bytes, sum(local(tensor).nbytes for tensor in lasting) + added
+    workload = measure_workload(parallel, job, shape, data, True)
+    estimate = workload.estimate(tuning.fastest_that_fits(workload))
+    return estimate.total_bytes, sum(local_tensor(tensor).nbytes for tensor in lasting) + added

@@ -53,9 +53,9 @@ def test_the_estimate_is_what_a_layer_keeps(compiled, lora):
         "model.lora.rank=8",
     ],
 )
-def test_the_estimate_is_within_15_percent_of_the_peak(crew, job, model, settings):
+def test_the_estimate_is_within_15_percent_of_the_peak(pool, job, model, settings):
     folder = model(**SIZES, num_hidden_layers=6, vocab_size=4096, dtype="bfloat16")
     common = [f"model.name_or_path={folder}", "train.precision=bf16", "train.global_batch_sequences=4"]
     made = job(*common, "data.max_seq_length=256", *settings.split())
-    for estimated, measured in crew.call(made.train.workers, estimated_and_measured, made):
+    for estimated, measured in pool.call(made.train.workers, estimated_and_measured, made):
         assert estimated == pytest.approx(measured, rel=0.15)

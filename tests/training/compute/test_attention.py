@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from aios_ray.training.compute import attention_kernels as kernels
 from aios_ray.training.compute.attention import SDPA_BY_ROW, attend, row_arguments
-from aios_ray.training.fast_paths.kernels import Heads, agrees
+from aios_ray.training.fast_paths.kernels import HeadShape, agrees
 
 CPU = torch.device("cpu")
 
@@ -128,7 +128,7 @@ def test_the_operator_keeps_the_promises_that_the_compiler_relies_on():
 
 
 def test_a_kernel_that_is_wrong_is_found(gpu_kernels, monkeypatch):
-    heads = Heads(4, 2, 8, 9)
+    heads = HeadShape(4, 2, 8, 9)
     assert agrees(kernels.VARLEN, heads, [40, 7], CPU, torch.float32)
     right = kernels._Varlen._options
     monkeypatch.setattr(kernels._Varlen, "_options", lambda self: right(self) | {"window_size_left": 9})

@@ -1,6 +1,7 @@
 """The tuned path with code that Inductor really generates, and where that code is kept."""
 
 import os
+import sys
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from tests.training.reference import curve, plain_loop
 
 
 @contextmanager
-def compiling_only_before_the_first_step(cached, group):
+def compiling_only_before_the_first_step(cached, dist_context):
     import torch
     from torch._dynamo.utils import counters
 
@@ -32,14 +33,34 @@ def compiling_only_before_the_first_step(cached, group):
     assert found == ((2, 0) if cached else (0, 2)), "one graph for all layers, and one for the loss"
 
 
-def test_compiled_bf16_follows_a_plain_loop_and_a_restart_compiles_nothing(crew, job, model):
+@contextmanager
+def running_generated_kernels(dist_context):
+    """Check that the steps call C++ kernels from the wrappers that Inductor has written into its cache."""
+    callers = set()
+
+    def watch(frame, event, function):
+        if event == "c_call" and function.__name__ == "kernel":
+            callers.add(Path(frame.f_code.co_filename))
+
+    try:
+        with before_step(lambda *_: sys.setprofile(watch)):
+            yield
+    finally:
+        sys.setprofile(None)
+    assert len(callers) == 3, "a layer's forward, its backward, and the loss"
+    assert all(caller.is_relative_to(os.environ["TORCHINDUCTOR_CACHE_DIR"]) for caller in callers)
+
+
+def test_compiled_bf16_follows_a_plain_loop_and_a_restart_compiles_nothing(pool, job, model):
     settings = {"precision": "bf16", "compile": True, "on_fallback": "error", "micro_batch_sequences": 3}
     made = job(f"model.name_or_path={model(intermediate_size=40)}", **settings)
     with pytest.raises(Interruption):
-        crew.train(made, partial(compiling_only_before_the_first_step, False), partial(stop_after, 4))
+        pool.train(made, partial(compiling_only_before_the_first_step, False), partial(stop_after, 4))
     recomputing = made.with_train(activation_checkpointing=True, share_compiled_code=True)
     assert not list(Path(made.storage).glob("runs/*/compiled"))
-    trained = crew.train(recomputing, partial(compiling_only_before_the_first_step, True))
+    trained = pool.train(
+        recomputing, partial(compiling_only_before_the_first_step, True), running_generated_kernels
+    )
 
     losses, norms, _ = plain_loop(made, trained.dataset_key, trained.steps)
     assert curve(trained.run) == pytest.approx(losses, rel=0.005)
@@ -50,19 +71,19 @@ def test_compiled_bf16_follows_a_plain_loop_and_a_restart_compiles_nothing(crew,
     assert len(list(Path(trained.run.url("compiled")).iterdir())) == 1
 
 
-def test_code_in_the_storage_is_loaded_only_when_asked_for(crew, job):
+def test_code_in_the_storage_is_loaded_only_when_asked_for(pool, job):
     made = job(compile=True, share_compiled_code=True)
     with pytest.raises(Interruption):
-        crew.train(made, partial(pretend_artifacts, []), partial(stop_after, 1))
+        pool.train(made, partial(pretend_artifacts, []), partial(stop_after, 1))
     with pytest.raises(Interruption):
-        crew.train(
+        pool.train(
             made.with_train(share_compiled_code=False), partial(pretend_artifacts, []), partial(stop_after, 2)
         )
-    crew.train(made, partial(pretend_artifacts, [b"code"]))
+    pool.train(made, partial(pretend_artifacts, [b"code"]))
 
 
 @contextmanager
-def pretend_artifacts(expected, group):
+def pretend_artifacts(expected, dist_context):
     import torch
 
     loaded = []

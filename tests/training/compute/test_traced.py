@@ -46,7 +46,7 @@ def test_steps_of_any_rows_run_the_same_whole_graphs(family, sizes, options, lay
             assert counters["stats"]["unique_graphs"] == layer_graphs + 1, "and one for the loss"
     assert not counters["graph_break"]
     assert trainer.model.log_probs.compiler.failure is None
-    assert trainer.model.mesh.group.waits == len(batches)
+    assert trainer.model.mesh.dist_context.syncs == len(batches)
 
 
 @pytest.mark.parametrize(("window", "parts"), [(0, ["_Cudnn", "_Cudnn", "_Varlen"]), (512, ["_Varlen"])])

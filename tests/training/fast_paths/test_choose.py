@@ -22,15 +22,15 @@ def attempt_of(trained):
     return read_history(trained.run).attempts[-1]
 
 
-def test_a_run_records_its_path_and_its_times(straight):
-    attempt = attempt_of(straight)
+def test_a_run_records_its_path_and_its_times(uninterrupted):
+    attempt = attempt_of(uninterrupted)
     assert attempt.path == ComputePath("fp32", "cpu_flash", True, True, False, 1, 0, 2)
     assert attempt.seconds.keys() == {"load", "check", "resume", "last_checkpoint", "export"}
-    assert all(0 < seconds < straight.seconds for seconds in map(attempt.seconds.get, ("load", "check")))
+    assert all(0 < seconds < uninterrupted.seconds for seconds in map(attempt.seconds.get, ("load", "check")))
     assert "attention cpu_flash" in aios(
-        "runs", "show", straight.run.name, "--storage", straight.run.storage.uri
+        "runs", "show", uninterrupted.run.name, "--storage", uninterrupted.run.storage.uri
     )
-    assert "fp32, not compiled, cpu_flash attention" in Path(straight.run.url("report.html")).read_text()
+    assert "fp32, not compiled, cpu_flash attention" in Path(uninterrupted.run.url("report.html")).read_text()
 
 
 @pytest.mark.parametrize(
@@ -44,57 +44,57 @@ def test_a_run_records_its_path_and_its_times(straight):
     ids=["far off", "two sequences", "within a sequence", "chunked attention"],
 )
 def test_llama_4_is_packed_only_as_far_as_an_offset_changes_nothing(
-    crew, job, model, changes, sequences, told
+    pool, job, model, changes, sequences, told
 ):
     made = job(f"model.name_or_path={model('llama4_text', **changes)}", micro_batch_sequences=5, max_steps=2)
-    trained = crew.train(made)
+    trained = pool.train(made)
     assert_follows(trained, plain_loop(made, trained.dataset_key, 2))
     attempt = attempt_of(trained)
     assert attempt.path.micro_batch_sequences == sequences
     assert told in attempt.notes[-1] if told else not attempt.notes
 
 
-def test_llama_4_s_own_temperature_is_found_at_the_real_length_in_bf16(crew, job, model, tmp_path):
+def test_llama_4_s_own_temperature_is_found_at_the_real_length_in_bf16(pool, job, model, tmp_path):
     data = write_jsonl(tmp_path / "data.jsonl", conversations(60, words=[f"{word} " * 20 for word in WORDS]))
     settings = [
         f"model.name_or_path={model('llama4_text', initializer_range=0.02)}",
         f"data.sources=[{data}]",
     ]
     train = {"precision": "bf16", "global_batch_sequences": 4, "micro_batch_sequences": 4, "max_steps": 1}
-    attempt = attempt_of(crew.train(job(*settings, "data.max_seq_length=4096", **train)))
+    attempt = attempt_of(pool.train(job(*settings, "data.max_seq_length=4096", **train)))
     assert "beyond token 8,191 of a line, so a line has at most 8,192 tokens" in attempt.notes[0]
     assert (attempt.path.packed, attempt.path.micro_batch_sequences) == (True, 2)
 
 
-def test_a_small_temperature_is_found_in_the_model_s_own_attention_too(crew, job, model):
+def test_a_small_temperature_is_found_in_the_model_s_own_attention_too(pool, job, model):
     folder = model("llama4_text", initializer_range=0.02, floor_scale=192, attention_chunk_size=20)
     made = job(f"model.name_or_path={folder}", precision="bf16", micro_batch_sequences=5, max_steps=1)
-    attempt = attempt_of(crew.train(made))
+    attempt = attempt_of(pool.train(made))
     assert (attempt.path.attention, attempt.path.micro_batch_sequences) == ("sdpa", 2)
 
 
-def test_a_rotary_embedding_that_follows_the_longest_row_gets_rows_alone(crew, job, tmp_path):
+def test_a_rotary_embedding_that_follows_the_longest_row_gets_rows_alone(pool, job, tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     folder = tiny_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=40)
     made = job(f"model.name_or_path={folder}", workers=2, max_steps=2)
-    trained = crew.train(made)
+    trained = pool.train(made)
     assert_follows(trained, plain_loop(made, trained.dataset_key, 2))
     assert "a long row changes the others" in attempt_of(trained).notes[0]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe", "gpt2"])
-def test_rounding_in_bf16_causes_no_fallback(crew, job, family):
+def test_rounding_in_bf16_causes_no_fallback(pool, job, family):
     made = job(family=family, workers=2, precision="bf16", on_fallback="error", max_steps=2)
-    trained = crew.train(made)
+    trained = pool.train(made)
     assert curve(trained.run) == pytest.approx(plain_loop(made, trained.dataset_key, 2)[0], rel=0.01)
 
 
-def test_a_fallback_can_be_an_error(crew, job):
+def test_a_fallback_can_be_an_error(pool, job):
     with pytest.raises(UsageError, match=r"on_fallback is `error`\. This model needs its own attention"):
-        crew.train(job(family="gemma2", workers=2, on_fallback="error"))
+        pool.train(job(family="gemma2", workers=2, on_fallback="error"))
 
 
-def with_backend(name, group):
+def with_backend(name, dist_context):
     """Only the last worker's compiler is at fault."""
     import torch
 
@@ -116,46 +116,48 @@ def with_backend(name, group):
         return lambda *given: graph(*given) if next(calls) < 6 else 1 / 0
 
     faulty = locals()[name]
-    return torch.compiler.set_stance(force_backend=faulty if group.rank == group.size - 1 else "eager")
+    return torch.compiler.set_stance(
+        force_backend=faulty if dist_context.rank == dist_context.world_size - 1 else "eager"
+    )
 
 
 @pytest.mark.parametrize(
     ("backend", "told"),
     [("broken", "no C++ compiler"), ("wrong", "another result"), ("wrong_weight_gradient", "another result")],
 )
-def test_a_compiler_that_fails_anywhere_is_used_nowhere(crew, job, straight, backend, told):
+def test_a_compiler_that_fails_anywhere_is_used_nowhere(pool, job, uninterrupted, backend, told):
     made = job(workers=2, strategy="fsdp", compile=True, activation_checkpointing=True)
-    trained = crew.train(made, partial(with_backend, backend))
-    assert curve(trained.run) == pytest.approx(curve(straight.run), rel=1e-5)
+    trained = pool.train(made, partial(with_backend, backend))
+    assert curve(trained.run) == pytest.approx(curve(uninterrupted.run), rel=1e-5)
     attempt = attempt_of(trained)
     assert not attempt.path.compiled
     assert "Compiling failed" in attempt.notes[0] and told in attempt.notes[0]
 
 
-def test_compiled_code_that_fails_during_training_is_not_used_again(crew, job, straight):
+def test_compiled_code_that_fails_during_training_is_not_used_again(pool, job, uninterrupted):
     made = job(compile=True)
     with pytest.raises(Interruption, match="the next attempt runs uncompiled: ZeroDivisionError"):
-        crew.train(made, partial(with_backend, "failing_later"))
-    trained = crew.train(made, partial(with_backend, "failing_later"))
-    assert curve(trained.run) == pytest.approx(curve(straight.run), rel=1e-5)
+        pool.train(made, partial(with_backend, "failing_later"))
+    trained = pool.train(made, partial(with_backend, "failing_later"))
+    assert curve(trained.run) == pytest.approx(curve(uninterrupted.run), rel=1e-5)
     assert [attempt.path.compiled for attempt in read_history(trained.run).attempts] == [True, False]
     assert "compile_failure.json to try again" in attempt_of(trained).notes[0]
 
 
-def test_a_model_with_dropout_is_compiled_too(crew, job):
+def test_a_model_with_dropout_is_compiled_too(pool, job):
     made = job("model.lora.dropout=0.3", compile=True, on_fallback="error", max_steps=2)
-    assert attempt_of(crew.train(made, trace_only)).path.compiled
+    assert attempt_of(pool.train(made, trace_only)).path.compiled
 
 
-def test_unpacked_rows_are_compiled_without_filler(crew, job):
+def test_unpacked_rows_are_compiled_without_filler(pool, job):
     made = job(packing=False, compile=True, on_fallback="error", max_steps=3)
-    trained = crew.train(made, trace_only)
+    trained = pool.train(made, trace_only)
     assert_follows(trained, plain_loop(made, trained.dataset_key, 3))
 
 
 @pytest.mark.parametrize(("steps", "traced"), [(8, [2, 3, 4]), (2, [0, 1])])
-def test_a_profile_holds_a_few_steps(crew, job, steps, traced):
-    trained = crew.train(job(profile=True, max_steps=steps))
+def test_a_profile_holds_a_few_steps(pool, job, steps, traced):
+    trained = pool.train(job(profile=True, max_steps=steps))
     events = json.loads(gzip.decompress(Path(trained.run.url("profile.json.gz")).read_bytes()))["traceEvents"]
     names = [event.get("name") for event in events]
     assert {f"ProfilerStep#{number}" for number in traced} <= set(names)

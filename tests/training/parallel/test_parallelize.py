@@ -1,0 +1,99 @@
+"""What ranks exchange, on meshes and models that the usual job does not have."""
+
+import shutil
+from contextlib import contextmanager
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.training.crew import before_step
+from tests.training.reference import assert_follows, curve
+
+ROUTED = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class Config(LlamaConfig):
+    model_type = "routed"
+
+def route(mlp, inputs, output):
+    chosen = (inputs[0][..., :8] > 0).long().mul(2 ** torch.arange(8)).sum(-1) % 200
+    return output + sum((chosen == n)[..., None] * mlp.experts[n].bias for n in chosen.unique().tolist())
+
+class Model(LlamaForCausalLM):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp.experts = torch.nn.ModuleList(
+                torch.nn.ParameterDict({"bias": torch.zeros(32)}) for _ in range(200)
+            )
+            layer.mlp.register_forward_hook(route)
+"""
+
+
+@contextmanager
+def two_by_two(dist_context):
+    from aios_ray.training.parallel.mesh import Mesh
+
+    with mock.patch.object(Mesh, "of", return_value=Mesh(dist_context, timedelta(seconds=120), 2, 2)):
+        yield
+
+
+def test_a_mesh_of_replicas_and_shards_follows_a_plain_loop(pool, job, expected):
+    assert_follows(pool.train(job(workers=4, strategy="fsdp"), two_by_two), expected)
+
+
+@contextmanager
+def counting_exchanges(dist_context):
+    """A step of three micro-batches reduces each module's gradients once, as soon as they are there."""
+    import torch.distributed as dist
+
+    from aios_ray.training.parallel.context import DistributedContext
+
+    events, reduce, all_gather = [], dist.all_reduce, DistributedContext.all_gather
+
+    def watch(trainer, step):
+        if step == 1:
+            first_layer = trainer.model.log_probs.layers[0].layer
+            first_layer.mlp.register_full_backward_hook(lambda *_: events.append("backward"))
+        events.append("step")
+
+    with (
+        mock.patch.object(dist, "all_reduce", lambda *a, **k: (events.append("reduce"), reduce(*a, **k))[1]),
+        mock.patch.object(
+            DistributedContext, "all_gather", lambda *a: (events.append("wait"), all_gather(*a))[1]
+        ),
+        before_step(watch),
+    ):
+        yield
+    step = " ".join(events).split("step")[1].split()
+    assert step == ["backward", "backward", "reduce", "backward", "reduce", "reduce", "wait"]
+
+
+def test_replicas_exchange_gradients_once_and_during_the_backward_pass(pool, job):
+    assert pool.train(job(workers=2, precision="bf16", max_steps=2), counting_exchanges).steps == 2
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_experts_that_only_some_workers_use(pool, job, model, tmp_path, strategy):
+    """Each expert is a module of its own here, and gets a gradient only where a token reaches it."""
+    folder = shutil.copytree(model(), tmp_path / "model")
+    (folder / "routed.py").write_text(ROUTED)
+    own = '"routed", "auto_map": {"AutoConfig": "routed.Config", "AutoModelForCausalLM": "routed.Model"}'
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace('"llama"', own))
+    weights = load_file(folder / "model.safetensors")
+    weights |= {f"model.layers.{n}.mlp.experts.{e}.bias": torch.zeros(32) for n in (0, 1) for e in range(200)}
+    save_file({name: weight.clone() for name, weight in weights.items()}, folder / "model.safetensors")
+    settings = [
+        f"model.name_or_path={folder}",
+        f"tokenizer.name_or_path={model()}",
+        "model.trust_remote_code=true",
+    ]
+    alone, spread = (pool.train(job(*settings, workers=n, strategy=strategy, max_steps=3)) for n in (1, 3))
+    for name in ("loss", "grad_norm"):
+        assert curve(spread.run, name) == pytest.approx(curve(alone.run, name), rel=1e-4)
