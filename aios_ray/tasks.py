@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar, runtime_checkable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,6 +14,22 @@ Stage = Literal["tokenize", "blocks", "plan"]
 
 GC_THRESHOLD = 100_000
 """For `gc.set_threshold`. A piece is many small objects without cycles, which the default rescans often."""
+
+ONE_THREAD = {
+    "FASTOKENS_BPE_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+"""The environment of a worker, which has one core. Libraries would start a thread for each of the node's."""
+
+
+@runtime_checkable
+class Preloading(Protocol):
+    """A task's function that can load what it needs before it has an item."""
+
+    def preload(self) -> None:
+        """Load what the calls will share. A pool forks its workers afterwards, so start no thread."""
 
 
 class TaskRunner(Protocol):
@@ -37,6 +53,8 @@ class InProcess:
     def run(
         self, function: Callable[[Item], Result], items: Sequence[Item], seconds: float, stage: Stage
     ) -> Iterator[tuple[int, Result]]:
+        if isinstance(function, Preloading):
+            function.preload()
         return enumerate(map(function, items))
 
     def runs_in_process(self, tasks: int, seconds: float, stage: Stage) -> bool:
@@ -66,5 +84,6 @@ class GatedRunner:
 
 def set_up_worker() -> None:
     """Set up a process that exists to run tasks, and has one core for it."""
-    os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Tokenizers would start a thread for each of the node's.
+    for name, value in ONE_THREAD.items():
+        os.environ.setdefault(name, value)
     gc.set_threshold(GC_THRESHOLD)

@@ -70,6 +70,8 @@ def main() -> None:
             traceback.print_exc()
         console.note(f"Error: {_message(error)}")
         sys.exit(error.exit_status if isinstance(error, AiosError) else 1)
+    finally:
+        gc.freeze()  # Python would search every object for cycles as it exits.
 
 
 def _message(error: Exception) -> str:

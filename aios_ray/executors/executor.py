@@ -71,9 +71,10 @@ class Executor:
 
                 return run_on_ray_data(function, items, seconds)
             case "pool":
-                from aios_ray.executors.pool import run_on_pool
+                from aios_ray.executors.pool import running_on_pool
 
-                return run_on_pool(function, items, min(len(items), usable_cores()))
+                processes = min(len(items), usable_cores())
+                return self._started.enter_context(running_on_pool(function, items, processes))
             case "process":
                 return IN_PROCESS.run(function, items, seconds, stage)
 

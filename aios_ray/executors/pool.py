@@ -1,35 +1,47 @@
 """Running tasks on a pool of this machine's processes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, as_completed
-
-import loky
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager
 
 from aios_ray import console
 from aios_ray.errors import AiosError
-from aios_ray.tasks import Item, Result, set_up_worker
+from aios_ray.executors.fork_server import WorkerDied, Workers
+from aios_ray.tasks import Item, Result
 
-_IDLE_SECONDS = 10
-"""After this a process without work ends, also if its parent was killed."""
 _RETRIES = 3
 """How often in a row a pool may break before it has finished any task."""
 
 
-def run_on_pool(
+@contextmanager
+def running_on_pool(
     function: Callable[[Item], Result], items: Sequence[Item], processes: int
-) -> Iterator[tuple[int, Result]]:
-    """Yield each item's position and result. When a process dies, a new pool takes the unfinished items."""
+) -> Iterator[Iterator[tuple[int, Result]]]:
+    """Start the processes, and give an iterator of each item's position and result.
+
+    The processes get no item until the first result is asked for, and end after the last.
+    """
+    workers = Workers(function, processes)
+    with closing(workers), closing(_run_with_retries(function, items, workers, processes)) as results:
+        yield results
+
+
+def _run_with_retries(
+    function: Callable[[Item], Result], items: Sequence[Item], workers: Workers[Item, Result], processes: int
+) -> Generator[tuple[int, Result], None, None]:
+    """Run the items on `workers`. When a process dies, new workers take the unfinished items."""
     unfinished, deaths = dict(enumerate(items)), 0
-    while unfinished:
-        # Unlike multiprocessing, loky does not run the caller's script again in each process.
-        pool = loky.ProcessPoolExecutor(processes, timeout=_IDLE_SECONDS, initializer=set_up_worker)
+    while True:
+        threads = ThreadPoolExecutor(processes)
         try:
-            positions = {pool.submit(function, item): position for position, item in unfinished.items()}
+            positions = {threads.submit(workers.call, item): n for n, item in unfinished.items()}
             for done in as_completed(positions):
                 result, deaths = done.result(), 0
-                del unfinished[positions[done]]
-                yield positions[done], result
-        except BrokenExecutor as error:
+                position = positions.pop(done)
+                del unfinished[position]
+                yield position, result
+            return
+        except WorkerDied as error:
             if (deaths := deaths + 1) > _RETRIES:
                 raise AiosError(
                     f"A worker process died {deaths} times in a row, perhaps for lack of memory. Free some, "
@@ -39,4 +51,6 @@ def run_on_pool(
                 processes = 1 if deaths == _RETRIES else -(-processes // 2)
             console.warn(f"a worker process died. Going on with {console.count(processes, 'worker')}.")
         finally:
-            pool.shutdown(kill_workers=True)
+            threads.shutdown(wait=False, cancel_futures=True)
+            workers.close()
+        workers = Workers(function, processes)

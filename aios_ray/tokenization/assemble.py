@@ -13,12 +13,15 @@ from aios_ray.tokenization.tokenizer.bundle import Facts
 def assemble(
     results: list[Labelled | Bad], rows: list[Labelled], encoded: Encoded, facts: Facts
 ) -> Tokenized:
-    """`results` has an entry for each sample; `rows` are its labelled ones, and `encoded` their tokens."""
+    """Turn trained spans of characters into spans of tokens, and give every sample its entry.
+
+    `results` has an entry for each sample. `rows` are its labelled ones, and `encoded` their tokens.
+    """
     flags = np.array([row.flags for row in rows], np.uint8)
     is_text = flags & Flag.TEXT.value > 0
-    tokens, lengths = _with_text_markers(encoded, is_text, facts)
+    tokens, lengths = _add_bos_and_eos(encoded, is_text, facts)
 
-    # A token is trained if it overlaps a trained stretch of the text.
+    # A token is trained if it overlaps a trained span of the text.
     owners = np.repeat(np.arange(len(rows)), [len(row.cuts) // 3 for row in rows])
     ended, begun = encoded.ended.reshape(-1, 3), encoded.begun.reshape(-1, 3)
     flags[owners[ended[:, 2] < begun[:, 2]]] |= Flag.PROMPT_NOT_PREFIX.value
@@ -55,7 +58,7 @@ def assemble(
     )
 
 
-def _with_text_markers(encoded: Encoded, is_text: np.ndarray, facts: Facts) -> tuple[np.ndarray, np.ndarray]:
+def _add_bos_and_eos(encoded: Encoded, is_text: np.ndarray, facts: Facts) -> tuple[np.ndarray, np.ndarray]:
     """Give each text the tokenizer's BOS and one EOS, unless it spells them out itself."""
     if not is_text.any():
         return encoded.ids, encoded.lengths

@@ -9,6 +9,7 @@ from aios_ray.job.data import TrainOn
 from aios_ray.sources.samples import Bad, Sample
 from aios_ray.tokenization.assemble import assemble
 from aios_ray.tokenization.encoders.fast import FastEncoder
+from aios_ray.tokenization.encoders.loading import load_encoders
 from aios_ray.tokenization.encoders.reference import Encoded, ReferenceEncoder
 from aios_ray.tokenization.masking.labels import Labelled, Labeller
 from aios_ray.tokenization.templates import probes
@@ -19,14 +20,15 @@ _CHECK_EVERY = 100
 
 
 class Engine:
+    """Labels and encodes samples. A fast engine serves only if it gives the reference's result on probes."""
+
     def __init__(self, bundle: Bundle, train_on: TrainOn, fast: bool) -> None:
         self._facts = bundle.facts
         self._template = bundle.template()
         self._train_on: TrainOn = train_on
-        self._encoder = ReferenceEncoder(bundle.tokenizer_json)
+        self._encoder, self._fast_encoder = load_encoders(bundle.tokenizer_json, fast)
         added = self._encoder.added.values()
         self._special_tokens = [token.content for token in added if token.special]
-        self._fast_encoder = FastEncoder.serving(self._encoder) if fast else None
         self._fast_labeller = Labeller(self._template, train_on, self._special_tokens, fast) if fast else None
         self._disagreed = False
 
@@ -48,7 +50,7 @@ class Engine:
 
     @property
     def state(self) -> str:
-        """`fast` or `reference` for how it encodes; `disagreed` once a fast engine has differed on a row."""
+        """The encoder in use, `fast` or `reference`; or `disagreed` once a fast engine differed on a row."""
         return "disagreed" if self._disagreed else "fast" if self._fast_encoder else "reference"
 
     def tokenize(self, samples: Sequence[Sample]) -> Tokenized:
@@ -66,7 +68,7 @@ class Engine:
     def _spot_check(
         self, samples: Sequence[Sample], results: list[Labelled | Bad], rows: list[Labelled], encoded: Encoded
     ) -> bool:
-        """Do one sample in a hundred on the reference too."""
+        """Tell whether the reference gives the same labels and tokens for one sample in a hundred."""
         if any(self._labeller.label(samples[n]) != results[n] for n in range(0, len(samples), _CHECK_EVERY)):
             return False
         if self._fast_encoder is None:

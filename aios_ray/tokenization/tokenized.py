@@ -36,14 +36,17 @@ class Flag(IntFlag):
 
 @dataclass(frozen=True)
 class Tokenized:
-    """Each array but the first two has one entry a sample. A sample that gave no row has length 0."""
+    """The rows of some samples, joined. Each array but the first two has an entry for each sample.
+
+    A sample that gave no row has length 0.
+    """
 
     tokens: NDArray[np.uint32]
     spans: NDArray[np.int64]
-    """`[first, end)` of each trained stretch, in tokens from its row's start. They never overlap."""
+    """`[first, end)` of each trained span, in tokens from its row's start. They never overlap."""
     lengths: NDArray[np.int64]
     span_counts: NDArray[np.int64]
     hashes: NDArray[np.uint64]
-    """Of the text that was tokenized."""
+    """The hash of each text that was tokenized."""
     flags: NDArray[np.uint8]
     dropped: dict[int, Bad]

@@ -129,7 +129,7 @@ def resolved(folder, **settings):
 
 
 def rows_of(engine, samples):
-    """For each sample its ids and which of them are trained, or why it was dropped."""
+    """Return for each sample its ids and which of them are trained, or why it was dropped."""
     result = engine.tokenize(samples)
     trained, rows, start = trained_mask(result), [], 0
     for position, length in enumerate(result.lengths.tolist()):
@@ -144,7 +144,7 @@ def labeller(template, train_on="assistant", fast=True):
 
 
 def labelled(template, messages, tools=None, **options):
-    """The text and which of its characters are trained, or why the conversation was dropped."""
+    """Return the text and which of its characters are trained, or why the conversation was dropped."""
     result = labeller(template, **options).label(Conversation(messages, tools))
     if isinstance(result, Bad):
         return result

@@ -1,5 +1,8 @@
 """From characters to tokens on each kind of tokenizer, and the fast engines against the reference."""
 
+import os
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -12,10 +15,12 @@ from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from aios_ray.sources.samples import Bad, Conversation
+from aios_ray.tasks import ONE_THREAD
 from aios_ray.tokenization.encoders.fast import FastEncoder
+from aios_ray.tokenization.encoders.loading import load_encoders, preload_encoders
 from aios_ray.tokenization.engine import Engine
 from aios_ray.tokenization.templates.template import Template
-from tests.support import BERT, GPT2, OLMO2, SMOLLM2, T5, chat, write_job, write_jsonl
+from tests.support import BERT, GPT2, OLMO2, SMOLLM2, T5, chat, downloaded, write_job, write_jsonl
 from tests.tokenization import made
 from tests.tokenization.made import CHATML, bundle_of, rows_of
 from tests.tokenization.masking.planted import stock_templates
@@ -141,6 +146,32 @@ def test_a_sentencepiece_whose_markers_swallow_spaces_stays_on_the_reference():
     tokenizer = made.like_llama2("always")
     tokenizer.add_special_tokens([AddedToken("<|end|>", rstrip=True)])
     assert Engine(bundle_of(tokenizer), "assistant", True).state == "reference"
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "metaspace"])
+def test_preloaded_encoders_serve_only_the_very_same_tokenizer(kind, tmp_path, monkeypatch):
+    tokenizer, path = KINDS[kind](), tmp_path / "tokenizer.json"
+    tokenizer.save(str(path), pretty=False)
+    preload_encoders(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(FastEncoder, "serving", lambda _: pytest.fail("loaded again"))
+        assert load_encoders(tokenizer.to_str(pretty=True), fast=True)[1]
+
+    preload_encoders(path)
+    tokenizer.add_special_tokens(["<new>"])
+    for encoder in load_encoders(tokenizer.to_str(pretty=True), fast=True):
+        assert encoder.encode(["<new>"], [[]]).ids.tolist() == [tokenizer.token_to_id("<new>")]
+
+
+def test_preloading_starts_no_thread_that_a_fork_would_lose():
+    program = f"""
+import pathlib, psutil
+from aios_ray.tokenization.encoders import loading
+loading.preload_encoders(pathlib.Path({str(downloaded(OLMO2) / "tokenizer.json")!r}))
+print(len(loading._preloaded), psutil.Process().num_threads())
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | ONE_THREAD)
+    assert output.split() == [b"1", b"1"]
 
 
 def break_the_encoder(monkeypatch, trigger):

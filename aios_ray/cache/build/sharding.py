@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from aios_ray import console
@@ -96,7 +97,7 @@ def make_shards(
 
     Without limits this takes one wave of tasks. A source with a `limit` gets more waves until it has enough.
     """
-    task = TokenizeTask(request.storage.uri, sentinel, request.choice)
+    task = TokenizeTask(request.storage.uri, sentinel, request.choice, _unresolved_tokenizer(request))
     collectors, counts = [_ShardCollector(source) for source in request.sources], ShardCounts()
     stored = request.stored_pieces()
     unfinished = sorted(
@@ -146,3 +147,11 @@ def run_pieces(
                 progress.advance(spec.piece.size)
                 status["doing"] = f"{title.lower()}, {progress.status()}"
     return results
+
+
+def _unresolved_tokenizer(request: DatasetRequest) -> Path | None:
+    """Return the `tokenizer.json` that workers may preload for the fast engine, unless a bundle is stored."""
+    is_fast = request.sources[0].recipe.engine == "auto"
+    if is_fast and request.storage.head(keys.bundle_key(request.tokenizer.digest)) is None:
+        return request.tokenizer.folder / "tokenizer.json"
+    return None

@@ -1,10 +1,13 @@
-"""The one fused step: read a piece, tokenize it, write its shards. Only a summary comes back."""
+"""The task that prepares data: read a piece, tokenize it, write its shards. Only a summary comes back."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import import_module
 from itertools import count, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from aios_ray.cache.format import keys
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 SHARD_CHARACTERS = 20 << 20
 """A shard ends once its samples reach this size. Shard names depend on it, so it is part of the transform."""
 _SAMPLE_CHARACTERS = 64
-"""Counted for each sample, which bounds the number of tiny ones."""
+"""Added to each sample's size, which bounds the number of tiny samples in a shard."""
 
 
 class PieceSpec(NamedTuple):
@@ -34,12 +37,12 @@ class PieceSpec(NamedTuple):
     name: str
     piece: Piece
     limit: int | None = None
-    """Stop after the shard that holds this many samples."""
+    """The source's `limit`: stop after the shard that holds this many samples."""
 
 
 class ShardResult(NamedTuple):
     header: Header
-    survey: ShardStats
+    stats: ShardStats
     engine: str
     """The state of the engine that built it. Empty if the shard was there already."""
 
@@ -48,7 +51,7 @@ class Chunk(NamedTuple):
     samples: list[Sample]
     places: list[tuple[int, int]]
     units: list[int] | None
-    """Given with a piece's last chunk."""
+    """In a piece's last chunk: how many lines, rows or records each of its parts has."""
     characters: int
 
 
@@ -58,12 +61,24 @@ class TokenizeTask:
     sentinel: str
     """A file that the driver has just written. A worker that does not see it has another disk."""
     choice: Choice
+    unresolved_tokenizer: Path | None = None
+    """The model's own `tokenizer.json` on the driver's machine, if transformers is still resolving it."""
+
+    def preload(self) -> None:
+        """Import the libraries, and load the tokenizer that the bundle will probably hold."""
+        for module in ("pyarrow.parquet", "aios_ray.tokenization.engine"):
+            import_module(module)
+        # Where transformers is imported already, this very process resolves the tokenizer.
+        if self.unresolved_tokenizer and "transformers" not in sys.modules:
+            from aios_ray.tokenization.encoders.loading import preload_encoders
+
+            preload_encoders(self.unresolved_tokenizer)
 
     def __call__(self, task: PieceSpec) -> list[ShardResult]:
         storage = reached_storage(self.storage, self.sentinel)
         recipe_name, left = task.recipe.name, task.limit
         chunks, position = chunks_of(task.piece, task.recipe), 0  # Nothing is read unless a shard is missing.
-        made = []
+        results = []
         for number in count():
             name = keys.numbered(task.name, number)
             key = keys.shard_key(recipe_name, name)
@@ -75,15 +90,15 @@ class TokenizeTask:
                 tokenizer = _engine(self.storage, task.recipe)
                 shard, engine = tokenized(tokenizer, chunk, name, task.piece), tokenizer.state
                 (storage.create if data is None else storage.put)(key, shard.encoded())
-            made.append(ShardResult(shard.header, stats_of(shard, self.choice), engine))
-            left = None if left is None else left - made[-1].survey.samples
+            results.append(ShardResult(shard.header, stats_of(shard, self.choice), engine))
+            left = None if left is None else left - results[-1].stats.samples
             if shard.header.units is not None or (left is not None and left <= 0):
                 break
-        return made
+        return results
 
 
 def chunks_of(piece: Piece, recipe: keys.Recipe) -> Iterator[Chunk]:
-    """The samples of each of the piece's shards. There is always one, if only an empty one."""
+    """Yield the samples of each of the piece's shards. There is always one, if only an empty one."""
     reader = PieceReader(piece, recipe.reader)
     samples: list[Sample] = []
     places: list[tuple[int, int]] = []
@@ -125,7 +140,7 @@ def _engine(location: str, recipe: keys.Recipe) -> "Engine":
 
 @lru_cache(maxsize=2)
 def _loaded_engine(location: str, digest: str, train_on: TrainOn, engine: str) -> "Engine":
-    """Loading takes longer than a piece does, so a worker keeps it."""
+    """Return the recipe's engine. Loading it takes longer than a piece does, so a worker keeps it."""
     from aios_ray.tokenization.engine import Engine
 
     storage = open_storage(location)

@@ -33,7 +33,7 @@ def damaged(url: str, what: str) -> DamagedShard:
 class Header(msgspec.Struct, frozen=True):
     name: str
     digest: str
-    """Of the content, so a shard that another pyarrow writes again is still the one that manifests name."""
+    """The hash of the rows, so a shard that another pyarrow writes again is the one that manifests name."""
     units: list[int] | None
     """In a piece's last shard: how many lines, rows or records each of the piece's parts has."""
 
@@ -111,7 +111,7 @@ class Shard:
     def decoded(
         cls, data: bytes | None, url: str, name: str, digest: str | None = None, tokens: bool = True
     ) -> "Shard":
-        """Raises `DamagedShard` unless `data` is the shard `name`. Without `tokens`, those are left empty."""
+        """Parse `data`, or raise `DamagedShard` unless it is the shard `name`. `tokens` may be left empty."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 

@@ -25,7 +25,7 @@ class Encoded(NamedTuple):
 
 
 Cuts = Sequence[int]
-"""Positions in one text, in characters."""
+"""Offsets into one text, in characters, whose positions among its tokens are wanted."""
 
 
 def joined(parts: Sequence[Encoded]) -> Encoded:
@@ -34,7 +34,7 @@ def joined(parts: Sequence[Encoded]) -> Encoded:
 
 
 def batches(texts: Sequence[str]) -> Iterator[slice]:
-    """The libraries need many times a text's size while they work, so they get a little at a time."""
+    """Cut `texts` into batches, since the libraries need many times a batch's size while they work."""
     start = size = 0
     for position, text in enumerate(texts, 1):
         size += len(text)
@@ -44,12 +44,14 @@ def batches(texts: Sequence[str]) -> Iterator[slice]:
 
 
 class ReferenceEncoder:
-    def __init__(self, tokenizer_json: str) -> None:
+    """Encodes with `tokenizers`, which defines the right result. `loaded` spares loading the JSON again."""
+
+    def __init__(self, tokenizer_json: str, loaded: Tokenizer | None = None) -> None:
         self.json = tokenizer_json
-        self.tokenizer = Tokenizer.from_str(tokenizer_json)
+        self.tokenizer = loaded or Tokenizer.from_str(tokenizer_json)
         self.tokenizer.post_processor = None  # It would only trim spaces off the offsets.
         self.added = self.tokenizer.get_added_tokens_decoder()
-        self._swallowing = [number for number, token in self.added.items() if token.lstrip or token.rstrip]
+        self._stripping = [number for number, token in self.added.items() if token.lstrip or token.rstrip]
 
     def encode(self, texts: Sequence[str], cuts: Sequence[Cuts]) -> Encoded:
         parts = []
@@ -66,9 +68,12 @@ class ReferenceEncoder:
         return joined(parts)
 
     def _offsets(self, text: str, encoding: Encoding) -> Positions:
-        """A header's token may swallow white space of the turn beside it, and is still no part of it."""
+        """Return each token's start and end, without the white space that `lstrip` or `rstrip` gave it.
+
+        A header's token that strips the white space of the turn beside it is still no part of that turn.
+        """
         offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
-        for position in np.flatnonzero(np.isin(encoding.ids, self._swallowing)) if self._swallowing else ():
+        for position in np.flatnonzero(np.isin(encoding.ids, self._stripping)) if self._stripping else ():
             start, end = offsets[position]
             if core := text[start:end].strip():
                 start = text.index(core, start)

@@ -24,10 +24,10 @@ class Facts(msgspec.Struct, frozen=True):
     """What the bundle knows beside its files. A dataset's manifest repeats it."""
 
     template_sha256: str | None
-    """Of the template as it was given. None if there is no template, so that only texts can be read."""
+    """The hash of the template as it was given. None if there is none, so that only texts can be read."""
     template_variables: dict[str, Any]
     text_bos_id: int | None
-    """What a text starts with, if anything."""
+    """The token that starts a plain text, if there is one."""
     eos_id: int | None
     end_marker_ids: list[int]
     promoted: dict[str, Promoted]
@@ -35,7 +35,7 @@ class Facts(msgspec.Struct, frozen=True):
 
 class Bundle(msgspec.Struct, frozen=True):
     files: dict[str, bytes]
-    """A folder for `AutoTokenizer`. Its template is the one that is trained."""
+    """The files of a folder for `AutoTokenizer`. Its template is the one that is trained."""
     facts: Facts
 
     @property

@@ -5,6 +5,7 @@ So the bundle holds what transformers really runs, and is held to `apply_chat_te
 """
 
 import gc
+import importlib.util
 import os
 import pickle
 import re
@@ -21,6 +22,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from aios_ray.errors import AiosError, UsageError
+from aios_ray.tasks import ONE_THREAD
 from aios_ray.tokenization.masking.style import learn_style
 from aios_ray.tokenization.templates import probes
 from aios_ray.tokenization.templates.template import Refusal, Template
@@ -41,7 +43,7 @@ def resolve(spec: TokenizerSpec) -> Bundle:
 
 @contextmanager
 def resolving(spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
-    """Gives a function that waits for the bundle, so that the caller can do other things meanwhile."""
+    """Start resolving `spec` in a process of its own, and yield a function that waits for the bundle."""
     if "transformers" in sys.modules or spec.trust_remote_code:
         yield partial(_resolve, spec)
         return
@@ -50,12 +52,18 @@ def resolving(spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
         pickle.dump(spec, question)
         question.seek(0)
         command = [sys.executable, "-P", "-c", _WITHOUT_TORCH]
-        child = subprocess.Popen(command, stdin=question, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        child = subprocess.Popen(
+            command,
+            stdin=question,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | ONE_THREAD,
+        )
 
     def wait() -> Bundle:
         answer, _ = child.communicate()
         # Whatever went wrong there happens again here, where it is reported properly.
-        return Bundle.unpacked(answer) if child.returncode == 0 else _resolve(spec)
+        return pickle.loads(answer) if child.returncode == 0 else _resolve(spec)
 
     with child:
         try:
@@ -65,11 +73,28 @@ def resolving(spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
 
 
 def serve() -> None:
+    """Resolve the spec on standard input, and write the bundle to standard output."""
     gc.disable()  # This process only imports, loads and ends, so collecting and tidying up are time lost.
     answer, sys.stdout = sys.stdout.buffer, sys.stderr
-    answer.write(_resolve(pickle.load(sys.stdin.buffer)).packed())
+    _defer_import("transformers.models")  # It would read every model's source, as `transformers` just has.
+    pickle.dump(_resolve(pickle.load(sys.stdin.buffer)), answer)
     answer.flush()
     os._exit(0)
+
+
+def _defer_import(package: str) -> None:
+    """Let the modules of `package` be imported, and run its `__init__.py` only once a name in it is used."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or package in sys.modules:
+        return
+
+    def import_and_get(name: str) -> Any:
+        if sys.modules[package] is deferred:
+            del sys.modules[package]
+        return getattr(importlib.import_module(package), name)
+
+    deferred = sys.modules[package] = importlib.util.module_from_spec(spec)
+    vars(deferred)["__getattr__"] = import_and_get
 
 
 def _resolve(spec: TokenizerSpec) -> Bundle:
@@ -82,17 +107,18 @@ def _resolve(spec: TokenizerSpec) -> Bundle:
         raise UsageError(
             f"add_bos is set, but the tokenizer of {spec.name} has no BOS token. Remove add_bos."
         )
-    agrees = _encodes_as_saved(tokenizer) and _renders_alike(tokenizer, given, tokenizer.special_tokens_map)
+    agrees = _renders_alike(tokenizer, given, tokenizer.special_tokens_map)
     trained = tokenizer.chat_template = given and _as_trained(given, tokenizer.special_tokens_map, spec)
-    if not (agrees and (trained == given or _renders_alike(tokenizer, trained, variables))):
-        raise AiosError(
-            f"The tokenizer of {spec.name} does more than its tokenizer.json and chat template say, so "
-            "its rows cannot be made exactly. Set tokenizer.name_or_path to a plain version of it."
-        )
+    agrees = agrees and (trained == given or _renders_alike(tokenizer, trained, variables))
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tokenizer.save_pretrained(folder)
+        if not (agrees and _encodes_as_saved(tokenizer, folder / "tokenizer.json")):
+            raise AiosError(
+                f"The tokenizer of {spec.name} does more than its tokenizer.json and chat template say, so "
+                "its rows cannot be made exactly. Set tokenizer.name_or_path to a plain version of it."
+            )
         tags = spec.settings.reserved_slot_tokens
         promoted = promote(folder, tags, in_use=f"{trained} {variables}") if tags else {}
         files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
@@ -112,7 +138,7 @@ def _resolve(spec: TokenizerSpec) -> Bundle:
 
 
 def bundle_in_memory(tokenizer: Any) -> Bundle:
-    """As much of a bundle as labelling conversations needs, from a tokenizer that is already loaded."""
+    """Return as much of a bundle as labelling conversations needs, from a tokenizer that is loaded."""
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     backend.no_truncation()
     backend.no_padding()
@@ -151,7 +177,7 @@ def _load(spec: TokenizerSpec) -> Any:
 
 
 def _one_template(templates: str | dict[str, str] | None) -> str | None:
-    """Of named templates, transformers takes `tool_use` for a conversation with tools, and else `default`."""
+    """Join named templates into one that chooses as transformers does: `tool_use` if there are tools."""
     if not isinstance(templates, dict):
         return templates or None
     if not {"default", "tool_use"} <= templates.keys():
@@ -161,7 +187,7 @@ def _one_template(templates: str | dict[str, str] | None) -> str | None:
 
 
 def _as_trained(template: str, special_tokens: dict[str, Any], spec: TokenizerSpec) -> str:
-    """The template with the job's settings written in, so that the model is later prompted as it learned.
+    """Write the job's settings into the template, so that the model is later prompted as it was trained.
 
     Jinja drops the line break after a tag, so a template that follows one still starts on a line of its own.
     """
@@ -195,7 +221,7 @@ def _adds_bos(tokenizer: Any) -> bool:
 
 
 def _end_markers(tokenizer: Any, template: Template) -> list[int]:
-    """The first special token of each closer: generation should stop there."""
+    """Return the first special token of each text that ends a turn. Generation should stop there."""
     style = learn_style(template)
     special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
     closers = (
@@ -205,15 +231,16 @@ def _end_markers(tokenizer: Any, template: Template) -> list[int]:
     return list(dict.fromkeys(token for token in firsts if token is not None))
 
 
-def _encodes_as_saved(tokenizer: Any) -> bool:
+def _encodes_as_saved(tokenizer: Any, path: Path) -> bool:
+    """Tell whether `tokenizers` alone, on the saved file, gives the ids that transformers gives."""
     samples = [*probes.TEXTS, " a ".join(map(str, tokenizer.all_special_tokens))]
-    saved = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    saved = Tokenizer.from_file(str(path))
     ours = [encoding.ids for encoding in saved.encode_batch(samples, add_special_tokens=False)]
     return bool(ours == tokenizer(samples, add_special_tokens=False)["input_ids"])
 
 
 def _renders_alike(tokenizer: Any, text: str | None, variables: dict[str, Any]) -> bool:
-    """Whether `apply_chat_template`, with no further argument, gives what `text` gives here."""
+    """Tell whether `apply_chat_template`, with no further argument, gives what `text` gives here."""
     if text is None:
         return True
     ours = Template(text, variables, datetime.now())

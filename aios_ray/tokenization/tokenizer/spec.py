@@ -32,7 +32,7 @@ class TokenizerSpec:
     folder: Path
     settings: TokenizerSettings
     template: str | None
-    """None for the tokenizer's own."""
+    """The chat template's text, or None for the tokenizer's own."""
     template_source: str
     trust_remote_code: bool
     content: dict[str, object]
@@ -75,7 +75,7 @@ def text_digest(text: str) -> str:
 
 
 def _class_hints(folder: Path) -> list[object]:
-    """The part of the model's configuration by which transformers picks a tokenizer class."""
+    """Return the part of the model's configuration by which transformers picks a tokenizer class."""
     path = folder / "config.json"
     try:
         config = json.loads(path.read_bytes()) if path.exists() else {}

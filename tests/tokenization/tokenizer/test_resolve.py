@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 
 import pytest
 from tokenizers import AddedToken
@@ -11,8 +12,9 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.executors.executor import Executor
 from aios_ray.job import TokenizerSettings, load_job
 from aios_ray.pipeline.prepare import prepare
+from aios_ray.tokenization.tokenizer.resolve import resolve
 from aios_ray.tokenization.tokenizer.spec import find_tokenizer
-from tests.support import BERT, OLMO2, T5, chat, downloaded, write_job, write_jsonl
+from tests.support import BERT, OLMO2, SMOLLM2, T5, chat, downloaded, write_job, write_jsonl
 from tests.tokenization import made
 from tests.tokenization.made import CHATML, resolved, saved
 from tests.tokenization.masking.planted import TOOLS, Planter, faults, stock_templates
@@ -129,6 +131,17 @@ def test_a_conversation_with_tools_gets_the_template_named_tool_use(tmp_path):
 def test_tokenizers_that_transformers_rebuilds(tmp_path, name):
     (tmp_path / "chat.jinja").write_text(CHATML)
     prepared(tmp_path, downloaded(name), chat_template="chat.jinja")
+
+
+@pytest.mark.parametrize("name", [OLMO2, SMOLLM2, T5])
+def test_a_process_of_its_own_resolves_the_same_bundle(name, monkeypatch):
+    spec = find_tokenizer(str(downloaded(name)), "main", TokenizerSettings())
+    expected = resolve(spec)
+    monkeypatch.delitem(sys.modules, "transformers")
+    monkeypatch.setattr(
+        "aios_ray.tokenization.tokenizer.resolve._resolve", lambda _: pytest.fail("fell back")
+    )
+    assert resolve(spec) == expected
 
 
 def test_the_statistics_say_where_the_template_came_from(tmp_path):

@@ -1,6 +1,6 @@
-"""The kinds of vocabulary that fastokens serves, and how each one's tokens spell a text.
+"""The kinds of vocabulary that fastokens serves, and the size of each one's tokens.
 
-fastokens gives no offsets. So a token's place must follow from the sizes, in bytes, of those before it.
+fastokens gives no offsets. So a token's offset must follow from the sizes, in bytes, of those before it.
 """
 
 import json
@@ -10,15 +10,31 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from aios_ray.tokenization.encoders.reference import Cuts, ReferenceEncoder
 
 _SPACE = "▁"
 _SPACE_AS_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _MARK_IN_FRONT = {"type": "Prepend", "prepend": _SPACE}
-_IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
-"""Gemma's. The normalizer has left no space for it to find."""
+_NO_OP_SPLIT = {
+    "type": "Split",
+    "pattern": {"String": " "},
+    "behavior": "MergedWithPrevious",
+    "invert": False,
+}
+"""Gemma's pre-tokenizer, which does nothing: the normalizer has left no space for it to find."""
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _BEFORE_SPACE = re.compile(f"([^{_SPACE}]){_SPACE}")
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[Any]
+    """A list in a Unigram model."""
+
+
+class _TokenizerFile(msgspec.Struct):
+    model: _Model
 
 
 class ByteLevel:
@@ -27,23 +43,23 @@ class ByteLevel:
     def __init__(self, reference: ReferenceEncoder, normalizes: bool) -> None:
         self.json = reference.json
         self._normalizes = normalizes
-        self.sizes = {number: len(token) for token, number in reference.tokenizer.get_vocab().items()}
+        self.sizes = {number: len(token) for token, number in _vocab(reference).items()}
         self.sizes |= {number: len(token.content.encode()) for number, token in reference.added.items()}
 
-    def spelled(self, text: str, cuts: Cuts) -> tuple[str, Cuts] | None:
-        """The text that the tokens will spell, and the cuts in that. None leaves it to the reference."""
+    def normalize(self, text: str, cuts: Cuts) -> tuple[str, Cuts] | None:
+        """Return the text that the tokens will add up to and the cuts in it, or None for the reference."""
         return None if self._normalizes and not unicodedata.is_normalized("NFC", text) else (text, cuts)
 
 
 class SentencePiece:
     """As in Llama 2, Mistral and Gemma: `▁` is a space, and `<0x0A>` a byte that has no token of its own.
 
-    `prefixed` says which stretches between added tokens get a space in front: `never`, the `first` or
+    `prefixed` says which segments between added tokens get a space in front: `never`, the `first` or
     `always` unless they begin with one, or `even` then. That is done here, where it can move the cuts.
     """
 
     def __init__(self, reference: ReferenceEncoder, prefixed: str) -> None:
-        vocab, self._prefixed = reference.tokenizer.get_vocab(), prefixed
+        vocab, self._prefixed = _vocab(reference), prefixed
         added = sorted((token.content for token in reference.added.values()), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
         self.sizes = {
@@ -51,7 +67,7 @@ class SentencePiece:
             for token, number in vocab.items()
         }
         # No merge crosses from a word into the space after it, unless some token holds such a pair. Cutting
-        # there changes no token, and lets fastokens remember words.
+        # there changes no token, and lets fastokens cache words.
         joining = re.escape("".join({c for token in vocab for c in _BEFORE_SPACE.findall(token)}))
         word = f"{_SPACE}+[^{_SPACE}]*|[^{_SPACE}]+"
         pattern = f"(?:{word})(?:(?<=[{joining}]){_SPACE}+[^{_SPACE}]*)*" if joining else word
@@ -59,20 +75,20 @@ class SentencePiece:
         steps = {"normalizer": _SPACE_AS_MARK, "pre_tokenizer": split, "decoder": None}
         self.json = json.dumps(json.loads(reference.json) | steps)
 
-    def spelled(self, text: str, cuts: Cuts) -> tuple[str, Cuts] | None:
+    def normalize(self, text: str, cuts: Cuts) -> tuple[str, Cuts] | None:
         if _SPACE in text:
             return None
         if self._prefixed == "never":
             return text, cuts
         starts = [
             start
-            for start in self._stretches(text)
+            for start in self._segments(text)
             if (self._prefixed != "first" or start == 0) and (self._prefixed == "even" or text[start] != " ")
         ]
         spaced = " ".join(text[start:end] for start, end in zip([0, *starts], [*starts, None], strict=True))
         return spaced, [cut + bisect_left(starts, cut) for cut in cuts]
 
-    def _stretches(self, text: str) -> Iterator[int]:
+    def _segments(self, text: str) -> Iterator[int]:
         start = 0
         for token in self._added.finditer(text):
             if token.start() > start:
@@ -82,8 +98,8 @@ class SentencePiece:
             yield start
 
 
-def spelling_of(reference: ReferenceEncoder) -> ByteLevel | SentencePiece | None:
-    """None for a tokenizer of another kind."""
+def vocabulary_of(reference: ReferenceEncoder) -> ByteLevel | SentencePiece | None:
+    """Return the kind of the tokenizer's vocabulary, or None if fastokens does not serve it."""
     normalizers = _steps(reference.tokenizer.normalizer, "normalizers")
     splitters = _steps(reference.tokenizer.pre_tokenizer, "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in splitters):
@@ -93,7 +109,7 @@ def spelling_of(reference: ReferenceEncoder) -> ByteLevel | SentencePiece | None
     match normalizers, splitters:
         case [], [{"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": scheme}]:
             prefixed = scheme
-        case _ if normalizers == [_SPACE_AS_MARK] and splitters in ([], [_IDLE_SPLIT]):
+        case _ if normalizers == [_SPACE_AS_MARK] and splitters in ([], [_NO_OP_SPLIT]):
             prefixed = "never"
         case _ if normalizers == [_MARK_IN_FRONT, _SPACE_AS_MARK] and not splitters:
             prefixed = "even"
@@ -103,8 +119,8 @@ def spelling_of(reference: ReferenceEncoder) -> ByteLevel | SentencePiece | None
 
 
 def _is_plain_sentencepiece(reference: ReferenceEncoder, prefixed: str) -> bool:
-    """Whether every byte has a token, and a space that is put in changes no other token."""
-    model, vocab = reference.tokenizer.model, reference.tokenizer.get_vocab()
+    """Tell whether every byte has a token, and a space that is put in changes no other token."""
+    model, vocab = reference.tokenizer.model, _vocab(reference)
     return (
         getattr(model, "byte_fallback", False)
         and not model.ignore_merges
@@ -120,8 +136,16 @@ def _is_plain_sentencepiece(reference: ReferenceEncoder, prefixed: str) -> bool:
     )
 
 
+def _vocab(reference: ReferenceEncoder) -> dict[str, int]:
+    """Return what `get_vocab` does, several times as fast."""
+    vocab = msgspec.json.decode(reference.json, type=_TokenizerFile).model.vocab
+    if not isinstance(vocab, dict):
+        return reference.tokenizer.get_vocab()
+    return vocab | {token.content: number for number, token in reference.added.items()}
+
+
 def _steps(stage: object, key: str) -> list[dict[str, Any]]:
-    """The steps of a tokenizer's stage, as they stand in `tokenizer.json`."""
+    """Return the steps of a tokenizer's stage, as they stand in `tokenizer.json`."""
     state = stage.__getstate__() if stage is not None else b"{}"
     assert isinstance(state, bytes)
     settings = json.loads(state)
