@@ -5,7 +5,7 @@ INSTALL ?= $(BIN)/python -m pip install --quiet
 ISOLATE ?= 1
 export ISOLATE
 
-.PHONY: install demo test test-first-half test-second-half test-oldest-torch lint docs bench bench-gpu
+.PHONY: install demo test test-first-half test-second-half test-oldest-torch lint docs corpus bench bench-gpu
 
 install: .venv/.installed
 
@@ -45,12 +45,18 @@ docs: .venv/.dev
 
 # About an hour on two cores. BENCHMARKS narrows the run, as in `make bench BENCHMARKS="texts feed"`.
 BENCHMARKS ?= conversations texts training roofline feed first_step stages families scaling cache_scale blocks faults
-bench: .venv/.dev .venv/.models .venv/.weights .tools/.installed .peers/.installed
+bench: .venv/.dev .venv/.models .venv/.weights .tools/.installed .peers/.installed \
+  $(if $(filter texts,$(BENCHMARKS)),corpus)
 	missed=; for name in $(BENCHMARKS); do \
 	  echo "== $$name"; scripts/isolate $(BIN)/python -m benchmarks.$$name || missed="$$missed $$name"; \
 	done; \
 	.peers/bin/python benchmarks/chart.py docs/benchmarks.svg && \
 	if [ -n "$$missed" ]; then echo "Failed, or missed a target:$$missed"; exit 1; fi
+
+# The real text of the `texts` benchmark, from the packages of Debian 12. It needs apt-get and the network.
+corpus: .corpus/texts.jsonl
+.corpus/texts.jsonl: benchmarks/corpus.py | .peers/.installed
+	.peers/bin/python -P $< $(@D)
 
 # For one H100. It installs nothing, and runs in the PYTHON that is given, or else in .venv if there is one.
 # WORKLOADS narrows the run, as in `make bench-gpu WORKLOADS="1b 3b:aios"`. OPTIONS=--tiny rehearses it.

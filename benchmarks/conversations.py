@@ -76,7 +76,7 @@ def small(folder: Path, source: Path) -> list[Target]:
     show(runs)
     cold, peer, hit, loading = map(seconds_of, runs.values())
     return [
-        ratio(f"prepare {SMALL:,} conversations, against TRL", peer, cold, least=6),
+        ratio(f"prepare {SMALL:,} conversations, against TRL", peer, cold, least=12),
         ratio("a hit, against loading the tokenizer", loading, hit, least=3),
         Target("bytes a token in the whole storage", ours.stored_bytes() / ours.result["tokens"], most=1.6),
     ]

@@ -1,26 +1,23 @@
-"""Large inputs, made from real data so that no two samples are alike."""
+"""The inputs of the benchmarks: real conversations, repeated, and the corpus that `corpus.py` builds."""
 
 import json
-import random
 import sys
-from collections.abc import Iterator
 from itertools import count, islice
 from pathlib import Path
 
 DATA = Path(__file__).parents[2] / "shared/data"
 CONVERSATIONS = DATA / "conversations.jsonl"
+CORPUS = Path(__file__).parents[1] / ".corpus/texts.jsonl"
 
 
 def read_records(path: Path = CONVERSATIONS) -> list[dict]:
     if not path.exists():
-        sys.exit(
-            f"There is no {path}. See docs/benchmarks.md; `conversations`, `texts` and `gpu` take --source."
-        )
+        sys.exit(f"There is no {path}. See docs/benchmarks.md; `conversations` and `gpu` take --source.")
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def write_conversations(path: Path, samples: int, source: Path = CONVERSATIONS) -> Path:
-    """The conversations of `source` over and over, each message behind a number of its own."""
+    """Write the conversations of `source` over and over, each message behind a prefix such as `[3.17] `."""
     records = [record["messages"] for record in read_records(source)]
     numbered = (
         [{**message, "content": f"[{turn}.{number}] {message['content']}"} for message in messages]
@@ -33,24 +30,11 @@ def write_conversations(path: Path, samples: int, source: Path = CONVERSATIONS) 
     return path
 
 
-def write_texts(folder: Path, size: int, files: int, source: Path | None = None) -> list[Path]:
-    """`size` bytes of `{"text": ...}` lines, in several files so that a peer can use a process for each."""
+def split_texts(source: Path, folder: Path, files: int) -> None:
+    """Deal the lines of `source` out to several files, so that a peer can use a process for each."""
+    if not source.exists():
+        sys.exit(f"There is no {source}. Run `make corpus`, or name a file of yours with --source.")
     folder.mkdir()
-    texts = _shuffled_texts(source)
-    paths = [folder / f"{number:03}.jsonl" for number in range(files)]
-    for path in paths:
-        with path.open("wb") as file:
-            while file.tell() < size / files:
-                file.write(json.dumps({"text": next(texts)}, ensure_ascii=False).encode() + b"\n")
-    return paths
-
-
-def _shuffled_texts(source: Path | None) -> Iterator[str]:
-    """Web pages and encyclopedia paragraphs, in another order in each pass."""
-    texts = [record["text"] for record in read_records(source or DATA / "as-published/c4_demo.jsonl")]
-    if source is None:
-        texts += filter(str.strip, (DATA / "as-published/wiki_demo.txt").read_text("utf-8").splitlines())
-    shuffler, numbers = random.Random(0), count()
-    while True:
-        shuffler.shuffle(texts)
-        yield from (f"[{next(numbers)}] {text}" for text in texts)
+    for number in range(files):
+        with source.open("rb") as lines, (folder / f"{number:03}.jsonl").open("wb") as file:
+            file.writelines(islice(lines, number, None, files))

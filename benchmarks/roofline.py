@@ -10,13 +10,14 @@ the GPU's own choice of fusions are left out, so each MFU is an upper bound.
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
 from aios_ray.batching.micro_batches import MicroBatching, micro_batch
 from aios_ray.gpus import H100
@@ -33,11 +34,13 @@ from aios_ray.training.parallel.context import DistributedContext, join, local_r
 from aios_ray.training.parallel.mesh import Mesh
 from aios_ray.training.parallel.parallelize import parallelize
 from aios_ray.training.trainer import Trainer
+from benchmarks.gpu.weights import llama_config
+from benchmarks.gpu.workloads import LLAMA_1B, LLAMA_3B, LLAMA_8B, Llama
 from benchmarks.measure import Target, conclude
 from tests.training.compute.meta import packed_batch
 
 FLOPS_PER_SECOND, BYTES_PER_SECOND = 700e12, 2.8e12
-STEP_TOKENS, ROW_TOKENS, TRAINED_SHARE, VOCABULARY = 65_536, 256, 0.64, 128_256
+STEP_TOKENS, ROW_TOKENS, TRAINED_SHARE, VOCABULARY = 65_536, 256, 0.64, LLAMA_1B.vocabulary
 CHUNK_LABELS = 4096
 
 CPU = torch.device("cpu")
@@ -45,17 +48,14 @@ _FREE = ("mm", "addmm", "bmm", "empty", "empty_like", "empty_strided", "new_empt
 
 
 class Work(NamedTuple):
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
+    shape: Llama
     pass_tokens: int
     """As `aios plan` chooses for an H100."""
     lora: bool = False
 
     def model(self, layers: int, vocabulary: int = 8) -> LlamaForCausalLM:
-        sizes = dict(zip(self._fields[:4], self, strict=False)) | {"num_hidden_layers": layers}
-        config = LlamaConfig(**sizes, num_key_value_heads=8, vocab_size=vocabulary, tie_word_embeddings=True)
+        shape = replace(self.shape, layers=layers, vocabulary=vocabulary, tied=True)
+        config = llama_config(shape, eos_token_id=0)
         model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16)
         if self.lora:
             add_adapters(model, LoraSettings(), [])
@@ -64,9 +64,9 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "1B": Work(2048, 8192, 16, 32, 32_768),
-    "3B": Work(3072, 8192, 28, 24, 4096),
-    "8B, LoRA": Work(4096, 14_336, 32, 32, 8192, lora=True),
+    "1B": Work(LLAMA_1B, 32_768),
+    "3B": Work(LLAMA_3B, 4096),
+    "8B, LoRA": Work(LLAMA_8B, 8192, lora=True),
 }
 
 
@@ -156,7 +156,9 @@ def softmax_bytes(compiled: bool) -> float:
 def weight_bytes(group: DistributedContext) -> Callable[[int], float]:
     """Return the traffic for one trained weight in a step of some passes: copies, gradients and AdamW."""
     train, found = TrainSettings(precision="bf16"), []
-    parallel = parallelize(Work(1024, 4096, 0, 16, 0).model(2), Mesh.of(group, train), train)
+    parallel = parallelize(
+        Work(replace(LLAMA_1B, hidden=1024, mlp=4096, heads=16), 0).model(2), Mesh.of(group, train), train
+    )
     parallel.log_probs.packs, parallel.log_probs.kernel = True, CPU_FLASH
     trainer = Trainer(parallel, SupervisedObjective(), MicroBatching(2), train)
     for passes in (2, 3):
@@ -177,16 +179,16 @@ def main() -> None:
     )
     for name, work in WORKS.items():
         with torch.device("meta"):
-            model = work.model(work.num_hidden_layers, VOCABULARY)
+            model = work.model(work.shape.layers, VOCABULARY)
         flops, passes = cost_of(model).of_rows(batch).sum(), STEP_TOKENS // work.pass_tokens
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         # Each chunk's gradient of the output layer is added to the sum of them in fp32.
         chunks = passes * -(-batch.labels // (passes * CHUNK_LABELS))
-        summing = 0 if work.lora else 10 * chunks * VOCABULARY * work.hidden_size
+        summing = 0 if work.lora else 10 * chunks * VOCABULARY * work.shape.hidden
         totals = {}
         for way in ("fp32 weights", "bf16 copies", "compiled"):
             traffic = [
-                layer_bytes(work, way) * work.num_hidden_layers * passes,
+                layer_bytes(work, way) * work.shape.layers * passes,
                 per_label[way == "compiled"] * batch.labels + summing,
                 per_weight(passes) * trained,
             ]

@@ -22,17 +22,17 @@ SAMPLES, REPEATS, PIECES = 400_000, 3, 10_000
 # Tiny pieces that the driver takes for as much work as real ones, so that it makes the same Ray tasks.
 MANY_PIECES = """
 import json, sys, time
-from aios_ray.cache import sharding
+from aios_ray.cache.build import sharding
 from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from aios_ray.sources import pieces
 sharding._BYTES_A_SECOND["auto"] *= int(sys.argv[2]) / pieces.PIECE_BYTES
 pieces.PIECE_BYTES = int(sys.argv[2])
-with Executor("ray") as session:
-    session.start()
+with Executor("ray") as executor:
+    executor.connect_to_ray()
     started = time.process_time()
-    prepared = prepare(load_job(sys.argv[1]), session)
+    prepared = prepare(load_job(sys.argv[1]), executor)
     seconds = time.process_time() - started
 manifest = len(prepared.dataset.manifest.encoded())
 print(json.dumps({"pieces": prepared.shards_built, "seconds": seconds, "manifest": manifest}))

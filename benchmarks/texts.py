@@ -1,6 +1,6 @@
-"""A cold `aios prepare` of 1 GB of plain text against datatrove's `DocumentTokenizer`.
+"""A cold `aios prepare` of real text that never repeats against datatrove's `DocumentTokenizer`.
 
-Usage: scripts/isolate python -m benchmarks.texts [--megabytes N] [--source FILE.jsonl]
+Usage: scripts/isolate python -m benchmarks.texts [--repeats N] [--source FILE.jsonl]
 """
 
 import argparse
@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cold import Preparing, tokenizer_json
-from benchmarks.inputs import write_texts
+from benchmarks.inputs import CORPUS, split_texts
 from benchmarks.measure import (
     CORES,
     PEERS,
     ROOT,
     Measured,
+    Target,
     alternate,
     conclude,
     measure,
@@ -25,7 +26,6 @@ from benchmarks.measure import (
     show,
 )
 
-REPEATS = 3
 EOS = "<|endoftext|>"
 
 
@@ -47,18 +47,20 @@ def check_tokens(ours: Preparing, output: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--source", type=Path, help="JSON Lines with `text`")
+    parser.add_argument("--repeats", type=int, default=2, help="how often each side runs")
+    parser.add_argument("--source", type=Path, default=CORPUS, help="JSON Lines with `text`")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         texts, output = Path(name, "texts"), Path(name, "datatrove")
-        write_texts(texts, options.megabytes * 10**6, CORES, options.source)
+        split_texts(options.source, texts, CORES)
         ours = Preparing(Path(name), texts / "*.jsonl")
-        runs = alternate({"aios": ours.cold, "datatrove": lambda: datatrove(texts, output)}, REPEATS)
+        runs = alternate({"aios": ours.cold, "datatrove": lambda: datatrove(texts, output)}, options.repeats)
         check_tokens(ours, output)
+        size = Target("bytes a token in the whole storage", ours.stored_bytes() / ours.result["tokens"])
     show(runs)
     own, peer = map(seconds_of, runs.values())
-    conclude([ratio(f"prepare {options.megabytes:,} MB of text, against datatrove", peer, own, least=4)])
+    megabytes = options.source.stat().st_size / 1e6
+    conclude([ratio(f"prepare {megabytes:,.0f} MB of text, against datatrove", peer, own, least=10), size])
 
 
 if __name__ == "__main__":

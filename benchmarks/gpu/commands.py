@@ -6,13 +6,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from benchmarks.measure import ROOT
+from tests.support.servers import kill_tree
 
 _POLL_SECONDS = 0.05
 _QUOTED_LINES = 15
@@ -53,7 +53,7 @@ class Commands:
                 if process.returncode:
                     problem = f"exited with {process.returncode}"
             finally:
-                _kill_with_descendants(process)
+                _kill_and_wait(process)
             output.seek(0), errors.seek(0)
             printed, complaints = output.read(), errors.read()
         line = subprocess.list2cmdline(command[1:])
@@ -66,14 +66,11 @@ class Commands:
         return printed
 
 
-def _kill_with_descendants(process: subprocess.Popen[bytes]) -> None:
-    """Wait for them too: until a worker is gone, the next side cannot have its GPU memory."""
+def _kill_and_wait(process: subprocess.Popen[bytes]) -> None:
+    """Kill a process and its descendants, and wait until they are gone and their GPU memory is free."""
     if process.poll() is not None:
         return
     descendants = psutil.Process(process.pid).children(recursive=True)
-    process.kill()
-    for descendant in descendants:
-        with suppress(psutil.NoSuchProcess):
-            descendant.kill()
+    kill_tree(process.pid)
     process.wait()
     psutil.wait_procs(descendants, timeout=10)
