@@ -201,7 +201,7 @@ def test_json_keys(isolated, tmp_path, monkeypatch):
         run("jobs ls")
         for command in ("jobs status", "jobs cancel"):
             run(command, "a")
-    check("json", present, documented_keys(present), may_be_internal=True)
+    check("json", present, documented_keys(present))
 
 
 def documented_keys(present):

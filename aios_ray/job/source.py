@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from aios_ray.job.section import Location, Section
 
@@ -15,7 +15,7 @@ Column = Literal[
 AMOUNTS = ("fraction", "rows", "trained_tokens")
 NO_COLUMN = "(none)"
 """The value in `columns` that leaves an optional part of a sample unread."""
-COLUMN_SYNONYMS = {
+_SECOND_SPELLINGS = {
     "instruction": "prompt",
     "question": "prompt",
     "output": "completion",
@@ -52,6 +52,13 @@ class Source(Section):
     eval_rows: int = Field(0, ge=0)
     """Rows to hold out. They are removed, by content, from the training rows of every source."""
 
+    @classmethod
+    def from_stored(cls, settings: dict[str, Any]) -> Self:
+        """Return the source whose settings a manifest stores."""
+        stored = settings.get("columns", {})
+        columns = {_SECOND_SPELLINGS.get(part, part): column for part, column in stored.items()}
+        return cls.model_validate(settings | {"columns": columns})
+
     @model_validator(mode="before")
     @classmethod
     def _bare_path(cls, value: Any) -> Any:
@@ -59,13 +66,11 @@ class Source(Section):
 
     @field_validator("columns", mode="before")
     @classmethod
-    def _known_columns(cls, columns: Any, info: ValidationInfo) -> Any:
-        if isinstance(columns, dict) and info.context is None:  # Only a job file comes with a context.
-            columns = _migrate_stored_columns(columns)
+    def _known_columns(cls, columns: Any) -> Any:
         for name in columns if isinstance(columns, dict) else ():
-            if name in COLUMN_SYNONYMS:
+            if name in _SECOND_SPELLINGS:
                 raise ValueError(
-                    f"{name!r} is not a part of a sample. Write `{COLUMN_SYNONYMS[name]}` instead"
+                    f"{name!r} is not a part of a sample. Write `{_SECOND_SPELLINGS[name]}` instead"
                 )
             if name not in get_args(Column):
                 raise ValueError(
@@ -94,11 +99,3 @@ class Source(Section):
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each set the amount; keep one")
         return self
-
-
-def _migrate_stored_columns(columns: dict[str, Any]) -> dict[str, Any]:
-    """Return the `columns` that a manifest stores, with each part under its one spelling."""
-    migrated = {COLUMN_SYNONYMS.get(part, part): column for part, column in columns.items()}
-    if len(migrated) < len(columns):
-        raise ValueError(f"two of {', '.join(columns)} name the same part of a sample; keep one")
-    return migrated

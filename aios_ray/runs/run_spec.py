@@ -8,7 +8,7 @@ from typing import Any, Literal, cast
 import msgspec
 
 from aios_ray.batching.windows import PLAN_VERSION
-from aios_ray.errors import AiosError, UsageError
+from aios_ray.errors import AiosError, UsageError, refuse_newer
 from aios_ray.job import Job, TrainSettings
 from aios_ray.job.train import LoraSettings
 from aios_ray.runs import base_model
@@ -115,14 +115,13 @@ def resolve_model(job: Job, run: Run, run_spec: RunSpec | None) -> ModelOrigin:
 
 
 def _check_settings(run: Run, run_spec: RunSpec, job: Job, model: ModelOrigin) -> None:
+    refuse_newer(f"The batch order of {run.url(RUN_SPEC)}", run_spec.plan_version, PLAN_VERSION)
     lora, train = _resolved(as_pinned(job, run_spec))
     if run_spec.train["precision"] == "auto" and not run.storage.head(run.key(RESULT)):
         train["precision"] = "auto"  # No step has been kept, so the next workers may pin any.
     differences = _differences(run_spec.settings(), dict(_flat({"model": {"lora": lora}, "train": train})))
     if (run_spec.model.commit, run_spec.model.fingerprint) != (model.commit, model.fingerprint):
         differences.append(f"the model: was {run_spec.model}, now {model}")
-    if run_spec.plan_version != PLAN_VERSION:
-        differences.append(f"aios-ray's batch order: was version {run_spec.plan_version}, now {PLAN_VERSION}")
     if differences:
         raise _refusal(run, differences, "change these back")
 

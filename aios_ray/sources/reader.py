@@ -7,7 +7,7 @@ from typing import Any
 
 from aios_ray import console
 from aios_ray.errors import AiosError
-from aios_ray.job.source import COLUMN_SYNONYMS, NO_COLUMN, Source
+from aios_ray.job.source import NO_COLUMN, Source
 from aios_ray.sources import formats, names
 from aios_ray.sources.blocks.origin import trace
 from aios_ray.sources.formats.records import Record
@@ -26,8 +26,7 @@ _PEEKED_RECORDS = 1000
 
 def reader_options(source: Source) -> dict[str, Any]:
     """Return everything but the piece that decides which samples it gives. It is hashed into shard names."""
-    columns = {COLUMN_SYNONYMS.get(part, part): column for part, column in source.columns.items()}
-    return {"reader": READER, "columns": dict(sorted(columns.items()))}
+    return {"reader": READER, "columns": dict(sorted(source.columns.items()))}
 
 
 class PieceReader:

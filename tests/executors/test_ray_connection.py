@@ -47,7 +47,8 @@ def test_embedded_ray_keeps_to_loopback_and_leaves_nothing(isolated, lab):
     )
     prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", setup, "sh"]
     need(
-        sys.platform == "linux" and not subprocess.run([*prefix, "true"]).returncode, "no network namespaces"
+        sys.platform == "linux" and not subprocess.run([*prefix, "true"]).returncode,
+        "this test makes network namespaces: run it on Linux, as root or with user namespaces",
     )
     lab.write_files()
     mark, listening, calls_out = uuid.uuid4().hex, set(), set()

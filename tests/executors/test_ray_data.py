@@ -64,7 +64,10 @@ def test_a_workers_error_arrives_as_one_message(ray_cluster, lab):
 def test_a_storage_that_only_the_driver_has(ray_cluster, lab, tmp_path):
     (private := tmp_path / "private").mkdir()
     mounted = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', private]
-    need(sys.platform == "linux" and not subprocess.run([*mounted, "true"]).returncode, "cannot mount a disk")
+    need(
+        sys.platform == "linux" and not subprocess.run([*mounted, "true"]).returncode,
+        "this test mounts a disk: run it on Linux, as root",
+    )
     lab.write_files(files=2)
     command = [
         sys.executable,

@@ -158,7 +158,7 @@ def test_mistakes_name_the_place_and_the_way_out(load, text, overrides, message)
 def test_a_second_spelling_is_refused_in_a_job_but_loads_from_a_manifest(load, second, right):
     with pytest.raises(UsageError, match=f"line 6: .*'{second}' .* Write `{right}` instead"):
         load(JOB + f"      columns: {{{second}: mine}}\n")
-    assert Source.model_validate({"path": "/a", "columns": {second: "mine"}}).columns == {right: "mine"}
+    assert Source.from_stored({"path": "/a", "columns": {second: "mine"}}).columns == {right: "mine"}
 
 
 def test_a_missing_file(tmp_path):

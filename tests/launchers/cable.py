@@ -33,7 +33,10 @@ def far_machine(stack, folder, *hidden):
 def assert_plays(scene, folder):
     """Run the module `scene` in a new network namespace, which becomes the near machine."""
     own = ["unshare", "--net", "--mount"]
-    need(subprocess.run([*own, "true"]).returncode == 0, "this test must make network namespaces")
+    need(
+        subprocess.run([*own, "true"]).returncode == 0,
+        "this test makes network namespaces: run it on Linux, as root or with user namespaces",
+    )
     command = [*own, sys.executable, "-m", f"tests.launchers.{scene}", folder]
     with servers.running(command, folder / "scene.log", servers.LEAN_RAY) as playing:
         assert playing.wait() == 0, (folder / "scene.log").read_text()

@@ -15,20 +15,20 @@ COMMANDS = ["initialization", "setup", "head_setup", "worker_setup", "head_start
 
 ASK = """
 import json, ray
-from aios_ray.cluster import capacity
+from aios_ray.launchers import ray_capacity
 from aios_ray.errors import AiosError
 from aios_ray.job import TrainSettings
 
 ray.init(log_to_driver=False)  # Or the autoscaler's news may follow the answer.
 found = {"resources": {name: ray.cluster_resources().get(name, 0) for name in ("CPU", "GPU")}}
-demand = capacity.demand_of(TrainSettings())
+demand = ray_capacity.demand_of(TrainSettings())
 found["bundle"] = demand.bundle
 try:
-    capacity.wait_for_workers(demand, TrainSettings(workers=5), 5, False)
+    ray_capacity.wait_for_workers(demand, TrainSettings(workers=5), 5, False)
 except AiosError as error:
     found["refusal"] = str(error)
-found["placed"] = capacity.wait_for_workers(demand, TrainSettings(workers=4), 4, False)
-found["gpu_bytes"] = capacity.gpu_bytes()
+found["placed"] = ray_capacity.wait_for_workers(demand, TrainSettings(workers=4), 4, False)
+found["gpu_bytes"] = ray_capacity.gpu_bytes()
 print(json.dumps(found))
 """
 

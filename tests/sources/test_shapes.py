@@ -74,7 +74,7 @@ def test_an_answer_that_is_a_number_is_its_text(tmp_path, number):
     ("record", "columns", "expected"),
     [
         ({"q": "a", "r": "b", "text": "x"}, {"prompt": "q", "completion": "r"}, talk("a", "b")),
-        ({"q": "a", "answer": "b"}, {"question": "q"}, talk("a", "b")),
+        ({"q": "a", "answer": "b"}, {"prompt": "q"}, talk("a", "b")),
         ({"body": "a", **chat("x", "y")}, {"text": "body"}, "a"),
         ({"chosen": chat("a", "b")["messages"], **chat("x", "y")}, {"messages": "chosen"}, talk("a", "b")),
         (
@@ -89,7 +89,7 @@ def test_columns_map_other_names(read, record, columns, expected):
 
 
 def test_only_columns_change_the_options():
-    options = reader_options(Source(path="a", columns={"question": "q"}))
+    options = reader_options(Source(path="a", columns={"prompt": "q"}))
     assert options == reader_options(Source(path="b", columns={"prompt": "q"}, split="test"))
     assert options != reader_options(Source(path="a"))
 
@@ -99,7 +99,7 @@ def test_only_columns_change_the_options():
     [
         ({"columns": {"query": "prompt"}}, "'query' is not a part of a sample"),
         ({"columns": {"text": "a", "prompt": "b"}}, "map only one"),
-        ({"columns": {"answer": "a", "output": "b"}}, "keep one"),
+        ({"columns": {"answer": "a"}}, "Write `completion` instead"),
         ({"revision": "v2"}, "only an hf:// dataset"),
     ],
 )

@@ -115,7 +115,7 @@ def _pieces_to_rebuild(
         return []
     if pieces is None:
         try:
-            settings = Source.model_validate(source.settings)
+            settings = Source.from_stored(source.settings)
             # As a job with and one without `auto_preprocess` would list it: one of them made the dataset.
             pieces = [
                 piece

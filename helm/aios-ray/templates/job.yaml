@@ -7,7 +7,7 @@
 {{- $run := $job.name | default (include "aios.name" .) | toString -}}
 {{- $storage := $job.storage | default (include "aios.storage" .) | toString -}}
 {{- /* KubeRay pastes the entrypoint into a shell script, so the job travels as base64. */ -}}
-{{- $order := dict "format" 1 "version" (include "aios.version" .) "name" $name "run" $run "command" "train" "storage" $storage "job" $text -}}
+{{- $payload := dict "format" 1 "version" (include "aios.version" .) "name" $name "run" $run "command" "train" "storage" $storage "job" $text -}}
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -25,7 +25,7 @@ metadata:
 spec: {{- toYaml .spec | nindent 2 }}
 {{- else }}
 spec:
-  entrypoint: exec aios run-submitted {{ toJson $order | b64enc }}
+  entrypoint: exec aios run-submitted {{ toJson $payload | b64enc }}
   preRunningDeadlineSeconds: {{ $cluster.start_timeout_minutes | default 30 | mulf 60 | ceil | int }}
   {{- if $cluster.dedicated }}
   shutdownAfterJobFinishes: true

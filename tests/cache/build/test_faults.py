@@ -89,7 +89,7 @@ def test_a_full_disk(lab, tmp_path):
     own_mounts = ["unshare", "--map-root-user", "--mount"]
     need(
         sys.platform == "linux" and not subprocess.run([*own_mounts, "true"]).returncode,
-        "cannot mount a disk",
+        "this test mounts a disk: run it on Linux, as root or with user namespaces",
     )
     lab.write_files(files=12, rows=200)
     expected = lab.prepare().as_json()

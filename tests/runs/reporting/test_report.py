@@ -42,7 +42,7 @@ def reported(drive, tmp_path):
 
 def test_the_report_in_a_browser(isolated, reported, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    need(browser, "Chromium is not installed")
+    need(browser, "Chromium is not installed: install your system's package of it")
     alone = Path(shutil.copy(reported.url("report.html"), tmp_path / "alone.html"))
     command = [
         browser,

@@ -43,7 +43,7 @@ def test_tensorboard(track):
 
 def test_mlflow(track, isolated, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    mlflow = pytest.importorskip("mlflow")
+    mlflow = pytest.importorskip("mlflow", reason="mlflow is not installed: install the extra of that name")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     assert track(("mlflow",), 0, 4.0, 3.0) == track(("mlflow",), 2, 2.0) == []
@@ -56,7 +56,7 @@ def test_mlflow(track, isolated, tmp_path, monkeypatch):
 def test_wandb(track, isolated, tmp_path, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "DIR": str(tmp_path)}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    wandb = pytest.importorskip("wandb")
+    wandb = pytest.importorskip("wandb", reason="wandb is not installed: install the extra of that name")
     assert track(("wandb",), 0, 4.0, 3.125) == []
     wandb.teardown()
     (file,) = tmp_path.glob("wandb/offline-*/*.wandb")
