@@ -15,13 +15,19 @@ Stage = Literal["tokenize", "blocks", "plan"]
 GC_THRESHOLD = 100_000
 """For `gc.set_threshold`. A piece is many small objects without cycles, which the default rescans often."""
 
-ONE_THREAD = {
+_ONE_THREAD = {
     "FASTOKENS_BPE_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "RAYON_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
 """The environment of a worker, which has one core. Libraries would start a thread for each of the node's."""
+
+_FEWER_PAGE_FAULTS = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"
+    f":glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}"
+}
+"""Has glibc ask for transparent huge pages, and keep a task's buffers for the next task."""
 
 
 @runtime_checkable
@@ -82,8 +88,13 @@ class GatedRunner:
         return self.runner.runs_in_process(tasks, seconds, stage)
 
 
+def worker_environment() -> dict[str, str]:
+    """Return the environment for a new process that tokenizes, or loads a tokenizer, on one core."""
+    return {**_FEWER_PAGE_FAULTS, **os.environ, **_ONE_THREAD}
+
+
 def set_up_worker() -> None:
     """Set up a process that exists to run tasks, and has one core for it."""
-    for name, value in ONE_THREAD.items():
+    for name, value in _ONE_THREAD.items():
         os.environ.setdefault(name, value)
     gc.set_threshold(GC_THRESHOLD)

@@ -86,15 +86,15 @@ def large(folder: Path, source: Path) -> list[Target]:
     data = write_conversations(folder / "chat.jsonl", LARGE, source)
     ours = Preparing(folder, data)
     # TRL runs once, between our first run on Ray Data and the others.
-    runs = {"aios on plain processes": [ours.cold()], "aios on Ray Data": [ours.cold("ray")]}
+    runs = {"aios on the process pool": [ours.cold()], "aios on Ray Data": [ours.cold("ray")]}
     runs["TRL"] = [trl(data)]
     runs["aios on Ray Data"] += [ours.cold("ray") for _ in range(REPEATS - 1)]
     check_rows(ours, runs["TRL"][0])
     show(runs)
-    plain, on_ray, peer = map(seconds_of, runs.values())
+    on_pool, on_ray, peer = map(seconds_of, runs.values())
     return [
         ratio(f"prepare {LARGE:,} on Ray Data, against TRL", peer, on_ray, least=15),
-        ratio("the same on plain processes", peer, plain),
+        ratio("the same on the process pool", peer, on_pool),
         Target("bytes a token in the whole storage", ours.stored_bytes() / ours.result["tokens"], most=1.6),
     ]
 

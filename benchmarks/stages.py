@@ -24,7 +24,7 @@ from benchmarks.cold import Preparing
 from benchmarks.inputs import write_conversations
 from benchmarks.measure import Target, conclude
 
-FLOOR, LABELS, REST = "tokenizing alone", "rendering and labelling", "token places, spot checks, hashes"
+FLOOR, LABELS, REST = "tokenizing alone", "rendering and labelling", "token offsets, spot checks, hashes"
 
 seconds: Counter[str] = Counter()
 
@@ -43,7 +43,7 @@ def main() -> None:
         request = request_of(load_job(Preparing(Path(name), data).job))
         with timed("once a storage: resolving the tokenizer"):
             bundle = resolve(request.tokenizer)
-        with timed("once a worker: loading and probing the engines"):
+        with timed("once a machine: loading and probing the engines"):
             engine = Engine(bundle, "assistant", fast=True)
         once = seconds.total()
         bare = fastokens.Tokenizer.from_json_str(bundle.tokenizer_json)

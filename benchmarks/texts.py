@@ -1,6 +1,6 @@
 """A cold `aios prepare` of real text that never repeats against datatrove's `DocumentTokenizer`.
 
-Usage: scripts/isolate python -m benchmarks.texts [--repeats N] [--source FILE.jsonl]
+Usage: scripts/isolate python -m benchmarks.texts [--source FILE.jsonl]
 """
 
 import argparse
@@ -18,7 +18,6 @@ from benchmarks.measure import (
     ROOT,
     Measured,
     Target,
-    alternate,
     conclude,
     measure,
     ratio,
@@ -26,6 +25,7 @@ from benchmarks.measure import (
     show,
 )
 
+REPEATS = 3
 EOS = "<|endoftext|>"
 
 
@@ -47,14 +47,15 @@ def check_tokens(ours: Preparing, output: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=2, help="how often each side runs")
     parser.add_argument("--source", type=Path, default=CORPUS, help="JSON Lines with `text`")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         texts, output = Path(name, "texts"), Path(name, "datatrove")
         split_texts(options.source, texts, CORES)
         ours = Preparing(Path(name), texts / "*.jsonl")
-        runs = alternate({"aios": ours.cold, "datatrove": lambda: datatrove(texts, output)}, options.repeats)
+        # datatrove takes minutes, so it runs once, between our first run and the others.
+        runs = {"aios": [ours.cold()], "datatrove": [datatrove(texts, output)]}
+        runs["aios"] += [ours.cold() for _ in range(REPEATS - 1)]
         check_tokens(ours, output)
         size = Target("bytes a token in the whole storage", ours.stored_bytes() / ours.result["tokens"])
     show(runs)

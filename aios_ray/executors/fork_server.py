@@ -19,10 +19,7 @@ import cloudpickle
 import psutil
 from loky.backend.process import LokyProcess
 
-from aios_ray.tasks import ONE_THREAD, Item, Preloading, Result, set_up_worker
-
-# glibc would hand a task's buffers back to the kernel, and the next task would fault them in again.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+from aios_ray.tasks import Item, Preloading, Result, set_up_worker, worker_environment
 
 
 class WorkerDied(Exception):
@@ -39,7 +36,7 @@ class Workers(Generic[Item, Result]):
             self._idle.put(connection)
         # Only Linux forks safely. Elsewhere each worker is a server of its own.
         groups = [their_ends] if sys.platform == "linux" else [(end,) for end in their_ends]
-        pickled, env = cloudpickle.dumps(function), _KEEP_MEMORY | ONE_THREAD
+        pickled, env = cloudpickle.dumps(function), worker_environment()
         # Unlike multiprocessing, loky does not run the caller's script again in a new process.
         self._servers = [LokyProcess(target=_serve, args=(pickled, ends), env=env) for ends in groups]
         for server in self._servers:

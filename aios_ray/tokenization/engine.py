@@ -26,7 +26,7 @@ class Engine:
         self._facts = bundle.facts
         self._template = bundle.template()
         self._train_on: TrainOn = train_on
-        self._encoder, self._fast_encoder = load_encoders(bundle.tokenizer_json, fast)
+        self._encoder, self._fast_encoder = load_encoders(bundle.files["tokenizer.json"], fast)
         added = self._encoder.added.values()
         self._special_tokens = [token.content for token in added if token.special]
         self._fast_labeller = Labeller(self._template, train_on, self._special_tokens, fast) if fast else None

@@ -1,6 +1,5 @@
 """From characters to tokens on each kind of tokenizer, and the fast engines against the reference."""
 
-import os
 import subprocess
 import sys
 from functools import cache
@@ -15,7 +14,7 @@ from aios_ray.executors.executor import Executor
 from aios_ray.job import load_job
 from aios_ray.pipeline.prepare import prepare
 from aios_ray.sources.samples import Bad, Conversation
-from aios_ray.tasks import ONE_THREAD
+from aios_ray.tasks import worker_environment
 from aios_ray.tokenization.encoders.fast import FastEncoder
 from aios_ray.tokenization.encoders.loading import load_encoders, preload_encoders
 from aios_ray.tokenization.engine import Engine
@@ -155,11 +154,11 @@ def test_preloaded_encoders_serve_only_the_very_same_tokenizer(kind, tmp_path, m
     preload_encoders(path)
     with monkeypatch.context() as patch:
         patch.setattr(FastEncoder, "serving", lambda _: pytest.fail("loaded again"))
-        assert load_encoders(tokenizer.to_str(pretty=True), fast=True)[1]
+        assert load_encoders(tokenizer.to_str(pretty=True).encode(), fast=True)[1]
 
     preload_encoders(path)
     tokenizer.add_special_tokens(["<new>"])
-    for encoder in load_encoders(tokenizer.to_str(pretty=True), fast=True):
+    for encoder in load_encoders(tokenizer.to_str(pretty=True).encode(), fast=True):
         assert encoder.encode(["<new>"], [[]]).ids.tolist() == [tokenizer.token_to_id("<new>")]
 
 
@@ -170,7 +169,7 @@ from aios_ray.tokenization.encoders import loading
 loading.preload_encoders(pathlib.Path({str(downloaded(OLMO2) / "tokenizer.json")!r}))
 print(len(loading._preloaded), psutil.Process().num_threads())
 """
-    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | ONE_THREAD)
+    output = subprocess.check_output([sys.executable, "-c", program], env=worker_environment())
     assert output.split() == [b"1", b"1"]
 
 

@@ -12,13 +12,13 @@ from aios_ray.tokenization.encoders.reference import ReferenceEncoder
 _preloaded: list[tuple[dict[str, msgspec.Raw], ReferenceEncoder, FastEncoder | None]] = []
 
 
-def load_encoders(tokenizer_json: str, fast: bool) -> tuple[ReferenceEncoder, FastEncoder | None]:
+def load_encoders(tokenizer_json: bytes, fast: bool) -> tuple[ReferenceEncoder, FastEncoder | None]:
     """Return the reference encoder, and the fast one if that is wanted and serves this kind of tokenizer."""
     if _preloaded:
         sections, reference, fast_encoder = _preloaded.pop()
         if sections == _encoding_sections(tokenizer_json):
             return reference, fast_encoder if fast else None
-    reference = ReferenceEncoder(tokenizer_json)
+    reference = ReferenceEncoder(tokenizer_json.decode())
     return reference, FastEncoder.serving(reference) if fast else None
 
 
@@ -32,10 +32,11 @@ def preload_encoders(path: Path) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         reference = ReferenceEncoder(tokenizer.to_str(pretty=True), tokenizer)
-        _preloaded[:] = [(_encoding_sections(reference.json), reference, FastEncoder.serving(reference))]
+        sections = _encoding_sections(reference.json.encode())
+        _preloaded[:] = [(sections, reference, FastEncoder.serving(reference))]
 
 
-def _encoding_sections(tokenizer_json: str) -> dict[str, msgspec.Raw]:
+def _encoding_sections(tokenizer_json: bytes) -> dict[str, msgspec.Raw]:
     """Return the unparsed sections of `tokenizer.json`, but for the two that the encoders never run."""
     sections = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
     return {name: raw for name, raw in sections.items() if name not in ("post_processor", "decoder")}

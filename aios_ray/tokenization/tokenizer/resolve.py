@@ -22,7 +22,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from aios_ray.errors import AiosError, UsageError
-from aios_ray.tasks import ONE_THREAD
+from aios_ray.tasks import worker_environment
 from aios_ray.tokenization.masking.style import learn_style
 from aios_ray.tokenization.templates import probes
 from aios_ray.tokenization.templates.template import Refusal, Template
@@ -57,7 +57,7 @@ def resolving(spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
             stdin=question,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | ONE_THREAD,
+            env=worker_environment(),
         )
 
     def wait() -> Bundle:
