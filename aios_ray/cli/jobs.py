@@ -65,7 +65,7 @@ def logs(
         bool, typer.Option("--follow", "-f", help="Go on to the job's end, and exit 0 only if it succeeds.")
     ] = False,
     stored: Annotated[
-        bool, typer.Option("--stored", help="Read the copy in the storage, which holds every attempt.")
+        bool, typer.Option("--stored", help="Read the copy in the storage, which holds every retry.")
     ] = False,
     storage: Annotated[
         str | None, typer.Option("--storage", help="Where that copy is. Default: the job's or the cluster's.")

@@ -22,8 +22,8 @@ def prepare(
     from aios_ray.pipeline.prepare import prepare
 
     job = common.start_job(job_file, overrides, no_auto_preprocess)
-    with Executor(job.data.executor) as executor:
-        prepared = prepare(job, executor)
+    with Executor(job.data.executor) as runner:
+        prepared = prepare(job, runner)
     common.show(prepared.as_json(), prepared.summary(), as_json)
 
 
@@ -57,6 +57,6 @@ def inspect(
     if row is not None and step is not None:
         raise UsageError("--row and --step each choose the rows. Give only one.")
     job = common.start_job(job_file, overrides, no_auto_preprocess)
-    with Executor(job.data.executor) as executor:
-        result = inspect(job, executor, row, step)
+    with Executor(job.data.executor) as runner:
+        result = inspect(job, runner, row, step)
     common.show(result, summary(result, MARKS if common.can_show(MARKS) else ASCII_MARKS), as_json)

@@ -66,11 +66,11 @@ def preprocess_dataset(
         return
     options = PreprocessOptions(block_size, ascii_only, overwrite)
     common.divert_chatter()
-    with Executor() as executor:
+    with Executor() as runner:
         if output:
-            info, made = export(path, output, options, executor)
+            info, made = export(path, output, options, runner)
         else:
-            info, made = preprocess(path, options, executor)
+            info, made = preprocess(path, options, runner)
     location = output or path
     result = {"status": "built" if made else "current", "uri": location}
     ending = "" if made else " It was already preprocessed; --overwrite makes the blocks anew."

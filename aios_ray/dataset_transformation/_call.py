@@ -62,8 +62,8 @@ class DatasetCall:
 
     def _write(self, job: Job, request: DatasetRequest, path: Path, is_private: bool) -> TableMetadata:
         self._check_columns(request)
-        with Executor(use_cluster=not is_private) as executor:
-            dataset = prepare(job, executor).dataset
+        with Executor(use_cluster=not is_private) as runner:
+            dataset = prepare(job, runner).dataset
         if dataset.key != request.key:
             raise AiosError("The data changed while it was being read. Call again once it is complete.")
         for source in dataset.statistics()["sources"]:

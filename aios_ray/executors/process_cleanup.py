@@ -28,7 +28,7 @@ class ProcessCleanup:
         """Mark the processes that the body starts."""
         return environment({_VARIABLE: self._mark})
 
-    def after(self, shut_down: Callable[[], None]) -> None:
+    def shut_down_and_kill(self, shut_down: Callable[[], None]) -> None:
         """Call `shut_down`, and kill what it leaves. It may orphan processes, so they are noted first."""
         found = set(psutil.Process().children(recursive=True)) - self._earlier
         try:

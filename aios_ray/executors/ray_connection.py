@@ -48,7 +48,8 @@ def connected() -> Iterator[None]:
             import ray
 
             stack.enter_context(ray_internals.token_from_environment())
-            stack.callback(cleanup.after, ray.shutdown)  # An interrupted start leaves processes, too.
+            # Before the start, because one that is interrupted leaves processes too.
+            stack.callback(cleanup.shut_down_and_kill, ray.shutdown)
             with _explained(address), postponed_signals(), cleanup.marking():
                 _init(address)
         yield

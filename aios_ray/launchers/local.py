@@ -17,7 +17,7 @@ from aios_ray.errors import AiosError
 from aios_ray.executors.executor import usable_cores
 from aios_ray.job import Job
 from aios_ray.launchers import local_worker
-from aios_ray.launchers.protocol import Launcher, Workers
+from aios_ray.launchers.protocol import Allocation, Launcher
 from aios_ray.runs.worker_spec import Interruption, WorkerSpec
 
 _SERVE = "from aios_ray.launchers.local_worker import serve; serve()"
@@ -38,7 +38,7 @@ class LocalLauncher(Launcher):
     def gpu_bytes(self) -> int | None:
         return self._gpus()[1] or None
 
-    def reserve(self, at_least: int, resuming: bool) -> Workers:
+    def reserve(self, at_least: int, resuming: bool) -> Allocation:
         gpus, _ = self._gpus()
         wanted, room = self.job.train.workers, gpus or self._cpu_room()
         if room < at_least:
@@ -49,9 +49,9 @@ class LocalLauncher(Launcher):
             )
         if room < wanted:
             console.warn(f"only {room} of {wanted} workers can be had, so the run goes on with {room}.")
-        return Workers(min(wanted, room), "GPU" if gpus else "CPU")
+        return Allocation(min(wanted, room), "GPU" if gpus else "CPU")
 
-    def run(self, spec: WorkerSpec, workers: Workers) -> None:
+    def run(self, spec: WorkerSpec, workers: Allocation) -> None:
         threads = max(1, int(self.job.train.cpus_per_worker or usable_cores() / workers.size))
         with tempfile.TemporaryDirectory(prefix="aios-") as folder:
             run_worker = partial(local_worker.run_worker, spec, workers, threads, folder)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from aios_ray.errors import AiosError
 
 if TYPE_CHECKING:
-    from aios_ray.launchers.protocol import Workers
+    from aios_ray.launchers.protocol import Allocation
     from aios_ray.runs.worker_spec import WorkerSpec
 
 _told_to_leave = threading.Event()
@@ -41,7 +41,7 @@ def find_gpus(kind: str) -> tuple[int, int]:
     return (gpu_count(), gpu_bytes(device)) if device.type == "cuda" else (0, 0)
 
 
-def run_worker(spec: "WorkerSpec", workers: "Workers", threads: int, folder: str, rank: int) -> None:
+def run_worker(spec: "WorkerSpec", workers: "Allocation", threads: int, folder: str, rank: int) -> None:
     """Join the process group of the workers that share the empty `folder`, and train."""
     from aios_ray.training.failures import classifying_failures
     from aios_ray.training.parallel.context import join, local_rendezvous, select_device, set_num_threads

@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from aios_ray import console
 from aios_ray.errors import AiosError
 from aios_ray.job import Job
-from aios_ray.launchers.protocol import Workers
+from aios_ray.launchers.protocol import Allocation
 from aios_ray.runs import history
 from aios_ray.runs.metrics import WorkerProgress
 from aios_ray.runs.run import PROGRESS, STOP, now
-from aios_ray.runs.worker_spec import WorkerSpec
+from aios_ray.runs.worker_spec import Interruption, WorkerSpec
 from aios_ray.storage.lease import Ticket
 
 _POLL_SECONDS = 0.5
@@ -31,7 +31,7 @@ class Stopped(AiosError):
 class AttemptMonitor:
     """Polls what rank 0 writes to the storage, so it serves every launcher."""
 
-    def __init__(self, job: Job, ticket: Ticket, steps: int, workers: Workers) -> None:
+    def __init__(self, job: Job, ticket: Ticket, steps: int, workers: Allocation) -> None:
         self._spec = WorkerSpec(job, uuid.uuid4().hex[:8], ticket)
         self.attempt = history.Attempt(self._spec.attempt, now(), *workers, job.train.strategy)
         self.signal: int | None = None
@@ -56,6 +56,8 @@ class AttemptMonitor:
             self.attempt.ended = str(error)
             if not self.signal:
                 raise
+            if not isinstance(error, Stopped | Interruption):  # A signal often ends the workers too.
+                console.warn(str(error))
         finally:
             self._ended.set()
             for number, handler in before.items():

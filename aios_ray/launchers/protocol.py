@@ -7,8 +7,8 @@ from aios_ray.job import Job
 from aios_ray.runs.worker_spec import WorkerSpec
 
 
-class Workers(NamedTuple):
-    """The workers that one attempt will have."""
+class Allocation(NamedTuple):
+    """How many workers one attempt gets, and on which kind of device."""
 
     size: int
     device: Literal["GPU", "CPU"]
@@ -23,8 +23,8 @@ class Launcher(ABC):
 
     restarts_driver = False
     """Whether a failure restarts the whole command, so that the driver must not restart the workers."""
-    driver_was_restarted = False
-    """Whether this process is such a restart, which must resume even under `--restart`."""
+    restarted_since: float | None = None
+    """If this process is such a restart: when the command was first started, in seconds since the epoch."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -44,12 +44,15 @@ class Launcher(ABC):
         """Return the memory of the GPU that a worker would get, or None for CPUs. Claims no GPU."""
 
     @abstractmethod
-    def reserve(self, at_least: int, resuming: bool) -> Workers:
+    def reserve(self, at_least: int, resuming: bool) -> Allocation:
         """Wait for `train.workers` workers, or settle for `at_least`. Raise if even those cannot be had."""
 
     @abstractmethod
-    def run(self, spec: WorkerSpec, workers: Workers) -> None:
+    def run(self, spec: WorkerSpec, workers: Allocation) -> None:
         """Have the workers form a process group and call `training.worker.work`. Return when all have.
+
+        `local_worker.run_worker` shows a worker's duties. One on another machine first calls
+        `spec.check_storage`.
 
         Raise `Interruption` for a failure that a restart may cure, and another `AiosError` for the rest.
         """

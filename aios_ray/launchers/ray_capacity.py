@@ -59,10 +59,10 @@ def demand_of(train: TrainSettings) -> Demand:
     return Demand(False, train.cpus_per_worker or 1)
 
 
-def wait_for_workers(demand: Demand, train: TrainSettings, fewest: int, restarting: bool) -> int:
+def wait_for_workers(demand: Demand, train: TrainSettings, at_least: int, resuming: bool) -> int:
     """Return how many workers can start: all, or after a wait at least `fewest`. Never waits in vain."""
     wanted, grows = train.workers, autoscaler.can_grow()
-    replaced = restarting and autoscaler.is_managed()
+    may_be_replaced = resuming and autoscaler.is_managed()
     patience = 60 * train.wait_for_workers_minutes
     started = time.monotonic()
     next_note = started + _SETTLE_SECONDS
@@ -71,13 +71,15 @@ def wait_for_workers(demand: Demand, train: TrainSettings, fewest: int, restarti
         while not group.wait(1):
             waited = time.monotonic() - started
             room, free = _room(demand)
+            # A lost node is waited for. But an autoscaler starts none for a request above its maximum.
+            replaced = may_be_replaced and (not grows or waited < patience)
             hopeless = room < wanted and not (replaced or (grows and request.can_be_met() is not False))
             # A lost node goes on looking free until Ray has noticed, hence the time to settle.
-            if fewest <= free < wanted and waited > (_SETTLE_SECONDS if hopeless else patience):
+            if at_least <= free < wanted and waited > (_SETTLE_SECONDS if hopeless else patience):
                 console.warn(f"only {free} of {wanted} workers can be had, so the run goes on with {free}.")
                 return free
-            if hopeless and room < fewest and not (restarting and waited < patience):
-                if grows and fewest < wanted:
+            if hopeless and room < at_least and not (resuming and waited < patience):
+                if grows and at_least < wanted:
                     break
                 raise _too_many(demand, wanted, room, grows)
             if time.monotonic() > next_note:
@@ -89,9 +91,9 @@ def wait_for_workers(demand: Demand, train: TrainSettings, fewest: int, restarti
         else:
             return wanted
     # The autoscaler starts no node for a request that it cannot meet whole, so ask it for less.
-    fewer = max(fewest, train.workers // 2)
+    fewer = max(at_least, train.workers // 2)
     console.warn(f"the cluster can never place {train.workers} workers, so the run asks for {fewer}.")
-    return wait_for_workers(demand, train.model_copy(update={"workers": fewer}), fewest, False)
+    return wait_for_workers(demand, train.model_copy(update={"workers": fewer}), at_least, False)
 
 
 def _too_many(demand: Demand, wanted: int, room: int, grows: bool) -> AiosError:

@@ -16,7 +16,7 @@ from aios_ray.executors import ray_internals
 from aios_ray.executors.environment import environment
 from aios_ray.executors.executor import Executor
 from aios_ray.job import Job
-from aios_ray.launchers.protocol import Launcher, Workers
+from aios_ray.launchers.protocol import Allocation, Launcher
 from aios_ray.runs.memory.fit import out_of_host_memory, out_of_memory
 from aios_ray.runs.worker_spec import Interruption, WorkerSpec
 
@@ -35,14 +35,14 @@ class RayTrainLauncher(Launcher):
 
         return ray_capacity.gpu_bytes() if ray_capacity.may_use_gpus(self.job.train) else None
 
-    def reserve(self, at_least: int, resuming: bool) -> Workers:
+    def reserve(self, at_least: int, resuming: bool) -> Allocation:
         self._executor.connect_to_ray()
         from aios_ray.launchers import ray_capacity
 
         size = ray_capacity.wait_for_workers(self._demand, self.job.train, at_least, resuming)
-        return Workers(size, "GPU" if self._demand.gpu else "CPU")
+        return Allocation(size, "GPU" if self._demand.gpu else "CPU")
 
-    def run(self, spec: WorkerSpec, workers: Workers) -> None:
+    def run(self, spec: WorkerSpec, workers: Allocation) -> None:
         settings = {
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # Each worker watches its own node.
             # How soon an end is noticed.
@@ -50,9 +50,9 @@ class RayTrainLauncher(Launcher):
         }
         with (
             environment(settings),
-            tempfile.TemporaryDirectory(dir=folders.scratch("train"), ignore_cleanup_errors=True) as unused,
+            tempfile.TemporaryDirectory(dir=folders.scratch("train"), ignore_cleanup_errors=True) as folder,
         ):
-            trainer = self._trainer(spec, workers.size, unused)
+            trainer = self._trainer(spec, workers.size, folder)
             # On the main thread, `fit` would take over Ctrl-C, and abort without saving.
             ended: Future[object] = Future()
             threading.Thread(target=_fit, args=(trainer, ended), name="fit", daemon=True).start()
@@ -66,7 +66,10 @@ class RayTrainLauncher(Launcher):
         return ray_capacity.demand_of(self.job.train)
 
     def _trainer(self, spec: WorkerSpec, size: int, storage_path: str) -> Any:
-        """Return a trainer that retries nothing: Ray Train cannot tell which failures are worth it."""
+        """Return a trainer that retries nothing: Ray Train cannot tell which failures are worth it.
+
+        It wants a `storage_path`, although checkpoints do not go through it.
+        """
         import ray.train
 
         from aios_ray.launchers.ray_worker import OwnProcessGroupConfig, run_worker

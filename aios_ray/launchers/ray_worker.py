@@ -1,6 +1,7 @@
 """A training worker inside Ray Train."""
 
 import os
+import socket
 import time
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 
+from aios_ray.errors import AiosError
 from aios_ray.executors.ray_internals import draining_nodes
 from aios_ray.launchers.local_worker import import_training
 from aios_ray.launchers.ray_capacity import Demand
@@ -34,7 +36,11 @@ class OwnProcessGroupConfig(BackendConfig):
 def run_worker(spec: WorkerSpec, demand: Demand) -> None:
     """Join the process group of Ray Train's workers, and train."""
     spec.check_storage()  # First, since importing torch takes seconds.
-    import_training()
+    try:
+        import_training()
+    except Exception as error:  # Such as a CUDA library that does not load, which no restart cures.
+        where = f"A training worker cannot start on {socket.gethostname()}"
+        raise AiosError(f"{where}: {error!r}. Install aios-ray and torch on every node.") from error
 
     from aios_ray.training.failures import classifying_failures
     from aios_ray.training.parallel.context import join, rendezvous, select_device, set_num_threads

@@ -11,13 +11,13 @@ from aios_ray.cache.format.shard import DamagedShard
 from aios_ray.errors import AiosError
 from aios_ray.job import Job
 from aios_ray.launchers.monitor import AttemptMonitor, Stopped
-from aios_ray.launchers.protocol import Launcher, Workers
+from aios_ray.launchers.protocol import Allocation, Launcher
 from aios_ray.runs import checkpoints
 from aios_ray.runs.base_model import ModelShape
 from aios_ray.runs.history import FINISHED, read_history
 from aios_ray.runs.memory import fit
 from aios_ray.runs.metrics import WorkerProgress
-from aios_ray.runs.run import MEMORY_LIMIT, PROGRESS, Run
+from aios_ray.runs.run import DAMAGE_FOUND, MEMORY_LIMIT, PROGRESS, Run
 from aios_ray.runs.worker_spec import Interruption, StorageUnreachable, is_transient
 from aios_ray.storage import StorageError
 from aios_ray.storage.lease import Ticket
@@ -44,6 +44,9 @@ class TooManyRestarts(AiosError):
 def run_with_restarts(launcher: Launcher, ready: ReadyRun, repair: Callable[[DamagedShard], None]) -> None:
     """Return once the run is finished. Restart the workers after whatever a restart may cure."""
     train, fewest = ready.job.train, _check_fit(ready, launcher.gpu_bytes())
+    if reported := ready.run.storage.find(ready.run.key(DAMAGE_FOUND)):
+        repair(DamagedShard(reported.decode(errors="replace")))
+        ready.run.storage.delete([ready.run.key(DAMAGE_FOUND)])
     if launcher.restarts_driver:
         return _attempt(launcher, ready, launcher.reserve(train.workers, resuming=False))
     restarting, repaired, without_progress = False, False, 0
@@ -78,7 +81,7 @@ def run_with_restarts(launcher: Launcher, ready: ReadyRun, repair: Callable[[Dam
         restarting = True
 
 
-def _attempt(launcher: Launcher, ready: ReadyRun, workers: Workers) -> None:
+def _attempt(launcher: Launcher, ready: ReadyRun, workers: Allocation) -> None:
     """Start the workers once. Return only if the run is finished, and no signal has come."""
     if workers.device == "CPU" and ready.job.train.device == "auto":
         _check_no_gpu_was_lost(ready.run)

@@ -3,12 +3,15 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
+from aios_ray.cache.format.shard import DamagedShard
 from aios_ray.errors import UsageError
 from aios_ray.job import Job
-from aios_ray.launchers.protocol import Launcher, Workers
+from aios_ray.launchers.protocol import Allocation, Launcher
+from aios_ray.runs.run import DAMAGE_FOUND
 from aios_ray.runs.worker_spec import WorkerSpec
 
 if TYPE_CHECKING:
@@ -26,15 +29,13 @@ def is_follower() -> bool:
 
 def follow_driver(job: Job) -> None:
     """Be a worker of a rank above 0: wait while the driver prepares, and train if it sends a `WorkerSpec`."""
-    from aios_ray.training.worker import work
-
     with _joined(_with_world_size(job)) as group:
         if spec := group.broadcast(None):
             spec.check_storage()
             signalled = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: signalled.set())
-            work(spec, group.dist_context, signalled.is_set)
+            _work(spec, group, signalled.is_set)
 
 
 class TorchrunLauncher(Launcher):
@@ -47,7 +48,7 @@ class TorchrunLauncher(Launcher):
 
     def __enter__(self) -> Self:
         self._group = self._membership.__enter__()
-        self.driver_was_restarted = self._group.restarted
+        self.restarted_since = self._group.restarted_since
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -61,16 +62,25 @@ class TorchrunLauncher(Launcher):
         device = self._group.dist_context.device
         return gpu_bytes(device) if device.type == "cuda" else None
 
-    def reserve(self, at_least: int, resuming: bool) -> Workers:
+    def reserve(self, at_least: int, resuming: bool) -> Allocation:
         dist_context = self._group.dist_context
-        return Workers(dist_context.world_size, "GPU" if dist_context.device.type == "cuda" else "CPU")
+        return Allocation(dist_context.world_size, "GPU" if dist_context.device.type == "cuda" else "CPU")
 
-    def run(self, spec: WorkerSpec, workers: Workers) -> None:
-        from aios_ray.training.worker import work
-
+    def run(self, spec: WorkerSpec, workers: Allocation) -> None:
         self._followers_wait = False
         self._group.broadcast(spec)
-        work(spec, self._group.dist_context)
+        _work(spec, self._group, lambda: False)
+
+
+def _work(spec: WorkerSpec, group: "TorchrunGroup", must_stop: Callable[[], bool]) -> None:
+    """Train. A damaged shard is recorded for the next start's driver, since this one dies with the rest."""
+    from aios_ray.training.worker import work
+
+    try:
+        work(spec, group.dist_context, must_stop)
+    except DamagedShard as damage:
+        spec.run.storage.put(spec.run.key(DAMAGE_FOUND), str(damage).encode())
+        raise
 
 
 def _with_world_size(job: Job) -> Job:

@@ -1,1 +1,1 @@
-"""What each command does, without its printing. Start with `train.py`, which is the main job."""
+"""What most commands do, without their printing. Start with `train.py`, which is the main job."""

@@ -31,10 +31,11 @@ def export_run(
     from aios_ray.training.model.loaded_model import LoadedModel
 
     try:
+        model = LoadedModel.open(run, spec, dataset, trust_remote_code)
         if next(target.entries(), None):  # The earlier export may be the last valid copy of these weights.
             _verify(run, step)
             target.delete_folder("")
-        export_checkpoint(LoadedModel.open(run, spec, dataset, trust_remote_code), step, dtype, target)
+        export_checkpoint(model, step, dtype, target)
     except DamagedRecord as damage:
         others = ", ".join(str(other) for other in kept if other != step)
         way = f"Put back a copy, or choose another --step: {others}." if others else "Put back a copy."

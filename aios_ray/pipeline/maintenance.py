@@ -35,12 +35,12 @@ def show_dataset(storage: Storage, key: str) -> dict[str, Any]:
 def verify_datasets(storage: Storage, keys: Sequence[str], with_repair: bool) -> list[dict[str, Any]]:
     """Read every byte of these datasets, or of all. `with_repair` makes damaged files again."""
     reports = []
-    with Executor() as executor:
+    with Executor() as runner:
         for stored in [_named(storage, key) for key in keys] or stored_datasets(storage):
             manifest, error = stored.manifest, stored.problem
             found = left = find_damage(storage, manifest, thorough=True) if manifest else []
             if manifest and found and with_repair:
-                left, _ = repair(storage, manifest, found, executor)
+                left, _ = repair(storage, manifest, found, runner)
                 error = beyond_repair(storage, manifest, left) if left else None
             if manifest or error:
                 reports.append(

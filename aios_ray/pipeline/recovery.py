@@ -1,37 +1,48 @@
-"""What a run needs after an earlier command, a crash or damage. A first run that goes well needs little."""
+"""What the driver does about earlier commands, crashes and damage, apart from restarting workers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 
 from aios_ray import console
 from aios_ray.cache.format.manifest import require_manifest
 from aios_ray.cache.format.shard import DamagedShard
 from aios_ray.cache.lookup import get_or_build, verify_and_repair
-from aios_ray.cache.read.dataset import Dataset
 from aios_ray.errors import AiosError
 from aios_ray.job import Job
-from aios_ray.pipeline.prepare import identify_dataset, prepare
+from aios_ray.pipeline.prepare import Prepared, identify_dataset, prepare
+from aios_ray.pipeline.reporting import report_is_stale, write_report
 from aios_ray.pipeline.trained import Trained
 from aios_ray.runs import maintenance
 from aios_ray.runs.checkpoints import check_markers, kept_steps
-from aios_ray.runs.reporting.report import report
 from aios_ray.runs.run import (
     COMPILE_FAILURE,
     MEMORY_LIMIT,
     METRICS,
     MODEL,
     MOVING,
-    REPORT,
     RESULT,
     RUN_SPEC,
+    DamagedRecord,
     Result,
     Run,
 )
 from aios_ray.runs.run_spec import RunSpec, check_dataset, read_run_spec, resolve_model
 from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import open_storage
-from aios_ray.storage.lease import Lease
+from aios_ray.storage.lease import Ticket
 from aios_ray.tasks import TaskRunner
+
+
+def has_started_anew(run: Run, since: float | None) -> bool:
+    """Tell whether this very command, which torchrun first started at `since`, has begun the run.
+
+    `--restart` is then done with. If the command died before it got that far, `--restart` still applies.
+    """
+    with suppress(DamagedRecord):
+        if since is not None and (run_spec := read_run_spec(run)):
+            return datetime.fromisoformat(run_spec.created).timestamp() >= int(since)
+    return False
 
 
 def finished_run(job: Job, run: Run, runner: TaskRunner) -> Trained | None:
@@ -47,18 +58,18 @@ def finished_run(job: Job, run: Run, runner: TaskRunner) -> Trained | None:
             f"The run {run.name} is finished, but its model is no longer at {run.url(MODEL)}. Put it back, "
             f"make it again with `aios runs export {run.name} --output {run.url(MODEL)}`, or add --restart."
         )
-    if _report_is_stale(run):
-        _write_report(run, prepare(job, runner).dataset)
+    if report_is_stale(run):
+        write_report(run, prepare(job, runner).dataset)
     return Trained(run, run_spec.dataset_key, result.steps, None)
 
 
-def spec_to_resume(run: Run, restart: bool) -> RunSpec | None:
+def spec_to_resume(run: Run, start_anew: bool) -> RunSpec | None:
     """Return the spec of the run to resume, or None to begin anew. The caller holds the run's lease.
 
     A run that cannot resume is refused, never cleared to make room.
     """
     maintenance.finish_move(run)
-    if restart:
+    if start_anew:
         return None
     run_spec = read_run_spec(run)
     if run_spec is None and maintenance.holds_training(run):
@@ -70,6 +81,14 @@ def spec_to_resume(run: Run, restart: bool) -> RunSpec | None:
     if not run.is_finished():
         check_markers(run)
     return run_spec
+
+
+def recheck_after_pinning(job: Job, prepared: Prepared, runner: TaskRunner) -> None:
+    """Restore what a `gc` has removed that looked for unfinished runs just before this one was pinned."""
+    dataset = prepared.dataset
+    manifest, _ = verify_and_repair(dataset.storage, dataset.manifest, prepared.request, runner)
+    if manifest is None:
+        prepare(job, runner)
 
 
 def repair_dataset(job: Job, key: str, runner: TaskRunner, damage: DamagedShard) -> None:
@@ -86,40 +105,23 @@ def repair_dataset(job: Job, key: str, runner: TaskRunner, damage: DamagedShard)
 
 
 @contextmanager
-def reporting_afterwards(run: Run, lease: Lease, dataset: Dataset, is_new: bool) -> Iterator[None]:
-    """Write the report however training ends. A new run that fails before its first step is forgotten.
+def forgetting_a_false_start(run: Run, ticket: Ticket, is_new: bool) -> Iterator[None]:
+    """Remove a new run that fails or is interrupted before its first step.
 
     Its job is about to be corrected, and should then need no `--restart`.
     """
     try:
         yield
-    except AiosError as error:
-        if is_new and not _has_stored_a_fallback(run, error):
-            with suppress(AiosError):
+    except BaseException as error:
+        with suppress(AiosError):
+            if is_new and not _has_stored_a_fallback(run, error):
                 has_trained = run.storage.head(run.key(METRICS)) or kept_steps(run)
-                if not has_trained and lease.ticket.holds(run.storage):
+                if not has_trained and ticket.holds(run.storage):
                     maintenance.clear(run)
         raise
-    finally:
-        if not lease.lost.is_set():
-            _write_report(run, dataset)
 
 
-def _has_stored_a_fallback(run: Run, error: AiosError) -> bool:
+def _has_stored_a_fallback(run: Run, error: BaseException) -> bool:
     """Tell whether a worker has stored a leaner path for the next attempt, which torchrun's restart needs."""
     records = (MEMORY_LIMIT, COMPILE_FAILURE)
     return isinstance(error, Interruption) and any(run.storage.head(run.key(file)) for file in records)
-
-
-def _report_is_stale(run: Run) -> bool:
-    """Tell whether the report is older than the result: a driver may be killed as its workers finish."""
-    page, result = (run.storage.head(run.key(file)) for file in (REPORT, RESULT))
-    return not (page and result and page.modified >= result.modified)
-
-
-def _write_report(run: Run, dataset: Dataset) -> None:
-    try:
-        if run_spec := read_run_spec(run):
-            run.storage.put(run.key(REPORT), report(run, run_spec, dataset).encode(errors="replace"))
-    except AiosError as error:
-        console.warn(f"the report was not written. {error}")

@@ -6,13 +6,12 @@ from aios_ray import console
 from aios_ray.batching.plan import StepIndex, build_step_index
 from aios_ray.batching.windows import Windows
 from aios_ray.cache.format.shard import DamagedShard
-from aios_ray.cache.lookup import verify_and_repair
 from aios_ray.cache.read.dataset import Dataset
 from aios_ray.errors import UsageError
 from aios_ray.job import Job
 from aios_ray.launchers.restarts import ReadyRun
-from aios_ray.pipeline.prepare import Prepared, prepare
-from aios_ray.pipeline.recovery import repair_dataset
+from aios_ray.pipeline.prepare import Prepared
+from aios_ray.pipeline.recovery import recheck_after_pinning, repair_dataset
 from aios_ray.runs import base_model, maintenance
 from aios_ray.runs.base_model import ModelOrigin
 from aios_ray.runs.compatibility import check_length, check_tokenizer
@@ -23,12 +22,12 @@ from aios_ray.storage.lease import Ticket
 from aios_ray.tasks import TaskRunner
 
 
-def open_run(job: Job, restart: bool) -> Run:
+def open_run(job: Job, start_anew: bool) -> Run:
     """Return the run that the job names, whether or not it exists."""
     if job.model is None:
         raise UsageError("There is no model to train. Set model.name_or_path.")
     run = Run(open_storage(job.storage), job.name)
-    if restart and job.model.name_or_path.startswith(run.url() + "/"):
+    if start_anew and job.model.name_or_path.startswith(run.url() + "/"):
         raise UsageError("--restart would move the very model that this job starts from. Use another `name`.")
     return run
 
@@ -54,7 +53,8 @@ def set_up_run(
             index = _index_steps(job, dataset, runner)
         check_length(model, shape, index.longest_row)
         if not run_spec:
-            _pin_new_run(job, run, model, prepared, runner)
+            _pin_new_run(job, run, model, dataset)
+            recheck_after_pinning(job, prepared, runner)
         run.write(STEP_INDEX, index)
     return ReadyRun(job, run, ticket, index.steps, shape, dataset.max_seq_length)
 
@@ -67,16 +67,11 @@ def _index_steps(job: Job, dataset: Dataset, runner: TaskRunner) -> StepIndex:
     return replace(index, longest_row=max([index.longest_row, *longest]))
 
 
-def _pin_new_run(job: Job, run: Run, model: ModelOrigin, prepared: Prepared, runner: TaskRunner) -> None:
-    """Write `run.json`. An old run of that name is set aside only now, when the new one has passed."""
-    dataset = prepared.dataset
+def _pin_new_run(job: Job, run: Run, model: ModelOrigin, dataset: Dataset) -> None:
+    """Write `run.json`. An old run of that name is set aside only now, when the data suits the model."""
     if job.data.key or job.tokenizer.name_or_path:
         check_tokenizer(model, dataset.tokenizer_folder())
     if run.storage.head(run.key(RUN_SPEC)) or maintenance.holds_training(run):
         console.note(f"The old run is now {maintenance.set_aside(run).name}.")
     maintenance.clear(run)
     pin_run(run, job, model, dataset.key)
-    # A gc that looked before the spec was written may still be removing shards.
-    manifest, _ = verify_and_repair(run.storage, dataset.manifest, prepared.request, runner)
-    if manifest is None:
-        prepare(job, runner)

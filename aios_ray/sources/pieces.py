@@ -67,8 +67,7 @@ class Piece:
     @cached_property
     def identity(self) -> str:
         described = [
-            # One reader serves .json and .jsonl, so that renaming one to the other is a hit.
-            [part.identity, part.start, part.end, part.file.format.removesuffix("l"), part.file.compression]
+            [part.identity, part.start, part.end, _hashed_format(part.file), part.file.compression]
             for part in self.parts
         ]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
@@ -116,3 +115,8 @@ def _groups(files: Iterator[File]) -> Iterator[Piece]:
             parts, total = [], 0
     if parts:
         yield Piece(tuple(parts))
+
+
+def _hashed_format(file: File) -> str:
+    """Return one name for .json and .jsonl. They share a reader, so renaming one to the other is a hit."""
+    return "json" if file.format == "jsonl" else file.format

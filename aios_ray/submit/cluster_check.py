@@ -17,8 +17,8 @@ def check_cluster(location: str) -> str:
             raise AiosError(
                 f"{location} does not honour put-if-absent, on which the cache rests. Upgrade its server."
             )
-        with Executor("ray") as executor:
-            list(executor.run(partial(_answer, location), [folder], 0, "tokenize"))
+        with Executor("ray") as runner:
+            list(runner.run(partial(_answer, location), [folder], 0, "tokenize"))
         if (host := storage.find(f"{folder}/answer")) is None:
             raise AiosError(
                 f"The head and the workers do not see the same {location}. Use a bucket, or a claim that is "

@@ -62,7 +62,13 @@ def follow(jobs: Jobs, name: str, show: Callable[[str], None]) -> JobStatus:
 
 def whole_log(jobs: Jobs, name: str, storage: str | None, stored: bool) -> list[str]:
     """Return a job's log: from the cluster, else from the storage, else the end that its status keeps."""
-    status = find(jobs, name)
+    try:
+        status = find(jobs, name)
+    except ClusterUnreachable as error:
+        if not (storage and (lines := stored_log(storage, name))):
+            raise
+        console.warn(f"{error} This is the log in the storage.")
+        return lines
     if status and not stored and ((lines := readable(jobs.log(status.name)())) or not status.ended):
         return lines
     message = readable(status.message.splitlines()) if status and not stored else []
@@ -104,7 +110,7 @@ class _Follower:
                 unreachable_since = None
             except ClusterUnreachable as error:
                 if unreachable_since is None:
-                    console.warn(f"{error} Trying on.")
+                    console.warn(f"{error} Still trying.")
                     unreachable_since = now
                 elif now - unreachable_since > PATIENCE_SECONDS:
                     command = f"aios jobs logs {self._name} --follow {self._jobs.options}"
@@ -137,7 +143,7 @@ class _Follower:
         overdue = now - self._state_since - PATIENCE_SECONDS
         if status.state == "new" and overdue > 0:
             raise AiosError(
-                f"No operator has taken the job {self._name}. It starts once KubeRay's operator runs."
+                f"KubeRay's operator has not taken the job {self._name}. It starts once that runs."
             )
         # KubeRay's deadline ends once the submitter is made, and it misses a cluster that is gone.
         late = status.state == "starting" and overdue > (status.start_deadline_seconds or inf)

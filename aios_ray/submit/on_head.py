@@ -49,12 +49,12 @@ def run_payload(payload: JobPayload) -> int:
 
 
 def stored_log(location: str, name: str) -> list[str]:
-    """Return the lines of every attempt at the job `name`."""
+    """Return the lines of the job `name`, from each time that KubeRay has tried it."""
     storage = open_storage(location)
     keys = sorted(entry.key for entry in storage.entries(f"logs/{name}") if entry.key.endswith(".log"))
     lines = []
     for number, key in enumerate(keys, 1):
-        lines += [f"Attempt {number} of {len(keys)}:"] * (len(keys) > 1)
+        lines += [f"Try {number} of {len(keys)}:"] * (len(keys) > 1)
         lines += storage.get(key).decode(errors="replace").splitlines()
     return lines
 

@@ -1,6 +1,6 @@
 """Objectives: the loss, as a function of the labels' log-probabilities."""
 
-from typing import Protocol
+from typing import Protocol, final
 
 from torch import Tensor
 
@@ -14,7 +14,10 @@ class Objective(Protocol):
     """A loss. The trainer sums its terms over all micro-batches and ranks, and divides them by `count`."""
 
     uniform_gradient: bool
-    """Whether all log-probabilities get the same gradient, which spares the output layer a second pass."""
+    """Whether all log-probabilities get the same gradient, which spares the output layer a second pass.
+
+    If it is true of a loss that weights its labels unequally, the gradients are silently wrong.
+    """
 
     def count(self, batch: Batch) -> int:
         """Return the number that the sums over the whole `batch` are divided by, such as its labels."""
@@ -26,6 +29,7 @@ class Objective(Protocol):
         """
 
 
+@final
 class SupervisedObjective:
     """The mean negative log-likelihood of all labels."""
 

@@ -115,7 +115,7 @@ def test_an_orphan_is_ended_too_but_no_earlier_child():
         cleanup = ProcessCleanup()
         with cleanup.marking():
             subprocess.run(f"TEST_MARK={mark} sleep 60 &", shell=True)
-        cleanup.after(lambda: wait_until(lambda: marked(mark), "the orphan"))
+        cleanup.shut_down_and_kill(lambda: wait_until(lambda: marked(mark), "the orphan"))
         assert (marked(mark), earlier.poll()) == ([], None)
 
 

@@ -27,6 +27,8 @@ try:
     ray_capacity.wait_for_workers(demand, TrainSettings(workers=5), 5, False)
 except AiosError as error:
     found["refusal"] = str(error)
+too_many = TrainSettings(workers=8, wait_for_workers_minutes=0.01)
+found["resumed"] = ray_capacity.wait_for_workers(demand, too_many, 4, True)
 found["placed"] = ray_capacity.wait_for_workers(demand, TrainSettings(workers=4), 4, False)
 found["gpu_bytes"] = ray_capacity.gpu_bytes()
 print(json.dumps(found))
@@ -94,6 +96,7 @@ def test_gpus_that_the_autoscaler_can_add_count(isolated, tmp_path):
     assert found == {
         "resources": {"CPU": 0, "GPU": 0},
         "bundle": {"GPU": 1},
+        "resumed": 4,
         "placed": 4,
         "gpu_bytes": 80 << 30,
     }

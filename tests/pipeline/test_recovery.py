@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import time
 from unittest import mock
 
 import pytest
@@ -15,7 +16,7 @@ from aios_ray.runs.maintenance import all_runs, overview, pinned_datasets
 from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import Directory, StorageError, open_storage
 from tests.support import chat, write_jsonl
-from tests.support.launchers import drive_with
+from tests.support.launchers import FunctionLauncher, drive_with
 from tests.support.models import conversations, tiny_model
 
 
@@ -83,3 +84,18 @@ def test_held_out_rows_must_fit_the_model_too(drive, tmp_path):
         pytest.raises(UsageError, match="max_seq_length=64"),
     ):
         drive(f"model.name_or_path={model}", sources)
+
+
+def test_ctrl_c_before_the_first_step_leaves_no_run(job_file):
+    job = load_job(job_file)
+    with pytest.raises(KeyboardInterrupt):
+        drive_with(job, mock.Mock(side_effect=KeyboardInterrupt))
+    assert all_runs(open_storage(job.storage)) == []
+
+
+@pytest.mark.parametrize(("seconds_later", "runs"), [(60, 2), (-60, 1)])
+def test_a_restarted_command_sets_aside_only_a_run_from_before_it(drive, monkeypatch, seconds_later, runs):
+    storage = drive().run.storage
+    monkeypatch.setattr(FunctionLauncher, "restarted_since", time.time() + seconds_later)
+    drive(restart=True)
+    assert len(all_runs(storage)) == runs

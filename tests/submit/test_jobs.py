@@ -16,7 +16,7 @@ from aios_ray.storage import open_storage
 from aios_ray.submit import follow
 from aios_ray.submit.kubernetes import pending
 from tests.submit.conftest import cli, remote_job
-from tests.support.servers import wait_until
+from tests.support.servers import free_port, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -133,7 +133,7 @@ def test_following_outlasts_a_lost_connection_and_a_retry_and_shows_each_line_on
             job.report("Complete", "SUCCEEDED")
         assert following.result(120).state == "succeeded"
     assert shown == ["same", "same", "while away", "again"]
-    assert capsys.readouterr().err.count("Trying on") == 1
+    assert capsys.readouterr().err.count("Still trying") == 1
 
 
 def test_a_pending_job_gives_its_pending_reasons(job, monkeypatch):
@@ -222,7 +222,7 @@ def test_nothing_is_queued_if_preparing_fails(team, tmp_path):
 def test_waiting_ends_without_an_operator_and_when_the_job_is_deleted(job, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(follow, "PATIENCE_SECONDS", 0.2)
-        assert "No operator has taken" in cli("jobs", "logs", job.name, "-f", status=1).stderr
+        assert "operator has not taken" in cli("jobs", "logs", job.name, "-f", status=1).stderr
     between_polls(monkeypatch, lambda _: job.namespace.delete("RayJob"))
     assert "it was cancelled" in cli("jobs", "logs", job.name, "-f", status=1).stderr
 
@@ -238,7 +238,7 @@ def test_a_failed_jobs_log_outlives_its_cluster_its_pod_and_itself(team, job, ku
     assert cli("jobs", "logs", "tutor").stdout.endswith("Error: the end\n")
     for attempt in ("1", "2"):
         open_storage(team.storage).put(f"logs/{job.name}/{attempt}.log", f"stored {attempt}\n".encode())
-    stored = "Attempt 1 of 2:\nstored 1\nAttempt 2 of 2:\nstored 2\n"
+    stored = "Try 1 of 2:\nstored 1\nTry 2 of 2:\nstored 2\n"
     assert cli("jobs", "logs", "tutor").stdout == stored
     elsewhere = cli("jobs", "logs", "tutor", env={"AWS_ENDPOINT_URL": None})
     assert "Error: the end" in elsewhere.stdout and "AWS_ENDPOINT_URL" in elsewhere.stderr
@@ -315,3 +315,10 @@ def test_a_running_job_is_never_stuck_on_pods_that_may_yet_be_scheduled(job, mon
     clock = SimpleNamespace(monotonic=count(0, 3600).__next__, sleep=succeed_after_three_polls)
     monkeypatch.setattr(follow, "time", clock)
     assert "A gpu pod is unschedulable" in cli("jobs", "logs", job.name, "-f").stderr
+
+
+def test_a_stored_log_needs_no_cluster(tmp_path):
+    open_storage(str(tmp_path)).put("logs/job-1/1.log", b"kept\n")
+    options = ["--address", f"127.0.0.1:{free_port()}", "--stored", "--storage", tmp_path]
+    assert cli("jobs", "logs", "job-1", *options).stdout == "kept\n"
+    assert "No Ray dashboard answers" in cli("jobs", "logs", "job-2", *options, status=1).stderr

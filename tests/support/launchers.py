@@ -1,6 +1,6 @@
 """A launcher for tests of the driver."""
 
-from aios_ray.launchers.protocol import Launcher, Workers
+from aios_ray.launchers.protocol import Allocation, Launcher
 from aios_ray.pipeline.train import drive
 from aios_ray.tasks import IN_PROCESS
 
@@ -18,7 +18,7 @@ class FunctionLauncher(Launcher):
         return None
 
     def reserve(self, at_least, resuming):
-        return Workers(self.job.train.workers, "CPU")
+        return Allocation(self.job.train.workers, "CPU")
 
     def run(self, spec, workers):
         self._function(spec)

@@ -10,6 +10,7 @@ from datetime import timedelta
 from ipaddress import ip_address
 from typing import TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -23,8 +24,8 @@ _LONG_TIMEOUT = timedelta(days=7)
 @dataclass(frozen=True)
 class TorchrunGroup:
     dist_context: DistributedContext
-    restarted: bool
-    """Whether torchrun has started this command before."""
+    restarted_since: float | None
+    """When torchrun itself began, if it has started this command before."""
     _long_timeout_group: dist.ProcessGroup
 
     def broadcast(self, value: T) -> T:
@@ -40,6 +41,9 @@ def under_torchrun(device_type: str, timeout_seconds: float) -> Iterator[Torchru
     # One node restarts at once, and the others only when their collectives have timed out.
     timeout = timedelta(seconds=2 * timeout_seconds)
     torchrun_store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+    # The parent is torchrun's agent. The store remembers the first, in case its node is replaced.
+    agent_began = psutil.Process(os.getppid() or None).create_time()
+    began = float(torchrun_store.compare_set("aios/began", "", str(agent_began)))
     restart_number = _asking_for_restart_number if rank else _serving_restart_number
     with restart_number(torchrun_store) as start:
         # torchrun's store outlives a restart, and still holds the addresses of the workers that are gone.
@@ -48,7 +52,8 @@ def under_torchrun(device_type: str, timeout_seconds: float) -> Iterator[Torchru
         bind_to_interface("127.0.0.1" if on_one_node else _reachable_address(store, rank, world_size), "GLOO")
         dist_context = join(device, timeout_seconds, store, rank, world_size)
     restarted = start > 1 or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    yield TorchrunGroup(dist_context, restarted, dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT))
+    long_timeout_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
+    yield TorchrunGroup(dist_context, began if restarted else None, long_timeout_group)
     dist.destroy_process_group()
 
 
