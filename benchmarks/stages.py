@@ -43,7 +43,7 @@ def main() -> None:
         request = request_of(load_job(Preparing(Path(name), data).job))
         with timed("once a storage: resolving the tokenizer"):
             bundle = resolve(request.tokenizer)
-        with timed("once a machine: loading and probing the engines"):
+        with timed("loading and probing the engines"):
             engine = Engine(bundle, "assistant", fast=True)
         once = seconds.total()
         bare = fastokens.Tokenizer.from_json_str(bundle.tokenizer_json)
