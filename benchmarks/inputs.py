@@ -12,7 +12,7 @@ CORPUS = Path(__file__).parents[1] / ".corpus/texts.jsonl"
 
 def read_records(path: Path = CONVERSATIONS) -> list[dict]:
     if not path.exists():
-        sys.exit(f"There is no {path}. See docs/benchmarks.md; `conversations` and `gpu` take --source.")
+        sys.exit(f"There is no {path}. See docs/testing.md; `conversations` and `gpu` take --source.")
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
