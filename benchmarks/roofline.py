@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch._inductor.select_algorithm import extern_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import LlamaForCausalLM
@@ -76,6 +78,8 @@ class Traffic(TorchDispatchMode):
     bytes = 0
 
     def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten.mm.default:  # No count needs its values, and bf16 is slow on a CPU.
+            return args[0].new_zeros(len(args[0]), args[1].shape[1])
         result, name = operation(*args, **kwargs or {}), operation.overloadpacket.__name__
         if name == "_fused_adamw_":  # It writes the weights and both moments back.
             self.bytes += _size(args) + 3 * _size(args[0])
@@ -113,7 +117,10 @@ def fused_bytes() -> Iterator[list[int]]:
                 found.append(node.get_read_write_buffers_sizes())
         return nodes
 
-    with torch._inductor.config.patch(_post_fusion_custom_pass=count, force_disable_caches=True):
+    with (
+        torch._inductor.config.patch(_post_fusion_custom_pass=count, force_disable_caches=True),
+        patch.object(extern_kernels, "mm", lambda _left, _right, out: out.zero_()),  # As in `Traffic`.
+    ):
         yield found
 
 
