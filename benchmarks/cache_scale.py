@@ -14,7 +14,7 @@ import msgspec
 import aios_ray
 from aios_ray.batching.plan import count_steps
 from aios_ray.cache.format import keys
-from aios_ray.cache.format.manifest import manifest_key, stamp_of
+from aios_ray.cache.format.manifest import fingerprint_of, manifest_key
 from aios_ray.cache.format.shard import DamagedShard, Shard
 from aios_ray.cache.read.dataset import Dataset
 from aios_ray.job import TrainSettings
@@ -91,13 +91,13 @@ def synthesize(location: Path, key: str) -> None:
             break
         except DamagedShard as error:
             shard_key = re.search(keys.SHARD_KEY, str(error))[0]
-            places = list(zip(model.parts, model.places, strict=True))
-            shard = Shard.of(entries[shard_key].name, model.samples, places, model.header.units)
+            positions = list(zip(model.parts, model.positions, strict=True))
+            shard = Shard.of(entries[shard_key].name, model.samples, positions, model.header.units)
             entries[shard_key].digest = shard.header.digest
             storage.put(shard_key, shard.encoded())
     for entry in storage.entries("shards"):
         if entry.key in entries:
-            entries[entry.key].stamp = stamp_of(entry)
+            entries[entry.key].fingerprint = fingerprint_of(entry)
     storage.put(manifest_key(key), manifest.encoded())
 
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from aios_ray.batching.feed import batches
-from aios_ray.batching.micro_batches import MicroBatching, share
+from aios_ray.batching.micro_batches import MicroBatching, micro_batches_for_rank
 from aios_ray.batching.plan import Plan, build_step_index
 from aios_ray.batching.windows import Windows
 from aios_ray.executors.executor import Executor
@@ -28,10 +28,10 @@ def main() -> None:
         plan = Plan(windows, train.global_batch_sequences, build_step_index(windows, train))
         started = time.process_time()  # Of all threads, so that reading ahead hides nothing.
         for batch in batches(plan):
-            share(batch, rank=0, workers=1, batching=MicroBatching(dataset.max_seq_length))
+            micro_batches_for_rank(batch, rank=0, workers=1, batching=MicroBatching(dataset.max_seq_length))
         seconds = time.process_time() - started
     print(f"{dataset.tokens:,} tokens in {windows.per_epoch} windows")
-    room = sum(plan.layout.sequences[0]) * dataset.max_seq_length
+    room = sum(plan.step_index.sequences[0]) * dataset.max_seq_length
     conclude(
         [
             Target("million tokens a second of CPU time", dataset.tokens / seconds / 1e6, least=5),

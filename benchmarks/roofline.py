@@ -29,10 +29,10 @@ from aios_ray.training.compute.attention import BY_ROW
 from aios_ray.training.compute.attention_kernels import CPU_FLASH
 from aios_ray.training.compute.log_probs import LogProbModel
 from aios_ray.training.compute.output_layer import softmax_errors
-from aios_ray.training.meter import cost_of
+from aios_ray.training.meter import flop_counter_of
 from aios_ray.training.model.lora import add_adapters
 from aios_ray.training.objectives import SupervisedObjective
-from aios_ray.training.parallel.context import DistributedContext, join, local_rendezvous
+from aios_ray.training.parallel.context import DistributedContext, init_distributed, local_rendezvous
 from aios_ray.training.parallel.mesh import Mesh
 from aios_ray.training.parallel.parallelize import parallelize
 from aios_ray.training.trainer import Trainer
@@ -130,7 +130,7 @@ def layer_pass(work: Work, layers: int, tokens: int, way: str) -> Callable[[], N
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.data = weight.data.float()
     log_probs = LogProbModel(model, CPU, "bf16", 1 << 20)
-    log_probs.packs, log_probs.kernel = True, CPU_FLASH
+    log_probs.packed, log_probs.kernel = True, CPU_FLASH
     if way == "compiled":
         log_probs.compiler.turn_on(dynamic=False)
     micro = micro_batch(packed_batch([tokens], tokens), np.arange(1), True)
@@ -166,10 +166,10 @@ def weight_bytes(group: DistributedContext) -> Callable[[int], float]:
     parallel = parallelize(
         Work(replace(LLAMA_1B, hidden=1024, mlp=4096, heads=16), 0).model(2), Mesh.of(group, train), train
     )
-    parallel.log_probs.packs, parallel.log_probs.kernel = True, CPU_FLASH
+    parallel.log_probs.packed, parallel.log_probs.kernel = True, CPU_FLASH
     trainer = Trainer(parallel, SupervisedObjective(), MicroBatching(2), train)
     for passes in (2, 3):
-        batch = packed_batch([2] * passes, 2, trained_share=1)
+        batch = packed_batch([2] * passes, 2, trained_fraction=1)
         found.append(eager_bytes(lambda batch=batch: trainer.step(batch, 1, 0.0)))
     weights = sum(weight.numel() for weight in parallel.weights.values())
     return lambda passes: (found[0] + (found[1] - found[0]) * (passes - 2)) / weights
@@ -177,7 +177,7 @@ def weight_bytes(group: DistributedContext) -> Callable[[int], float]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        per_weight = weight_bytes(join(CPU, 60, local_rendezvous(folder, 1, 60), 0, 1))
+        per_weight = weight_bytes(init_distributed(CPU, 60, local_rendezvous(folder, 1, 60), 0, 1))
     per_label, targets = {compiled: softmax_bytes(compiled) for compiled in (False, True)}, []
     batch = packed_batch([ROW_TOKENS] * (STEP_TOKENS // ROW_TOKENS), 4096, TRAINED_SHARE)
     print(
@@ -187,7 +187,7 @@ def main() -> None:
     for name, work in WORKS.items():
         with torch.device("meta"):
             model = work.model(work.shape.layers, VOCABULARY)
-        flops, passes = cost_of(model).of_rows(batch).sum(), STEP_TOKENS // work.pass_tokens
+        flops, passes = flop_counter_of(model).of_rows(batch).sum(), STEP_TOKENS // work.pass_tokens
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         # Each chunk's gradient of the output layer is added to the sum of them in fp32.
         chunks = passes * -(-batch.labels // (passes * CHUNK_LABELS))

@@ -60,7 +60,7 @@ def main() -> None:
             with timed(REST):
                 shard = tokenized(engine, chunk, "", piece)
             with timed("encoding the shard, and the audit"):
-                shard.encoded(), stats_of(shard, request.choice)
+                shard.encoded(), stats_of(shard, request.selection)
             tokens += len(shard.samples.tokens)
     seconds[REST] -= seconds[LABELS] + seconds[FLOOR]  # The engine did those two again.
     for stage, spent in seconds.items():

@@ -19,7 +19,7 @@ from tests.cli.in_process import aios, aios_json, as_the_only_worker
 from tests.support import write_jsonl
 from tests.support.models import conversations, tiny_model
 from tests.test_stored import STORED, VERSIONS, curves, digests, table
-from tests.training.crew import crash_at
+from tests.training.faults import crash_at
 
 MADE_IN = Path("/tmp/aios-ray-stored")
 """Manifests and runs record where their inputs were, so that place says nothing of whoever made them."""

@@ -85,7 +85,10 @@ def trl_replacement(template: str) -> str | None:
 def scores(template: str, replacement: str | None) -> Counter[str]:
     score = Counter(replaced=int(replacement is not None))
     for case, messages in planted.cases(planted.header_of(template)).items():
-        tools, taken = planted.tools_of(case), labeller(template).finder.template.as_taken(messages)
+        tools, taken = (
+            planted.tools_of(case),
+            labeller(template).finder.template.convert_tool_arguments(messages),
+        )
         if (text := planted.rendered(template, taken, tools)) is None:
             continue
         ours, theirs = labelled(template, messages, tools), their_mask(template, taken, tools)

@@ -56,4 +56,7 @@ def test_the_8b_job_suits_the_chart_s_default_gpus():
     cluster = SharedCluster("ml", "aios", rendered["RayJob"]["spec"]["rayClusterSpec"])
     assert cluster.place(job.train) == Placement("gpu", on_gpus=True, pods=4)
     llama = ModelShape(8_030_000_000, 32, 4096, 10_240, 14336, 128_256, False, 131_072, rotary=True)
-    assert fit.needed(fit.on_gpus(llama, job, job.data.max_seq_length, 1000)).total_bytes < H100.memory_bytes
+    assert (
+        fit.estimate_memory(fit.gpu_workload(llama, job, job.data.max_seq_length, 1000)).total_bytes
+        < H100.memory_bytes
+    )

@@ -14,12 +14,12 @@ from aios_ray import dataset_transformation
 from aios_ray.batching.plan import StepIndex
 from aios_ray.batching.windows import PLAN_VERSION
 from aios_ray.cache.build.statistics import STATISTICS_FORMAT
+from aios_ray.cache.format.keys import SELECTION_VERSION
 from aios_ray.cache.format.manifest import MANIFEST_FORMAT
 from aios_ray.cache.format.shard import SHARD_FORMAT
-from aios_ray.cache.mixing.selection import SELECTION_VERSION
 from aios_ray.dataset_transformation._store import TABLE_FORMAT
 from aios_ray.runs import run
-from aios_ray.runs.checkpoints import MARKER, LastCheckpoint, Marker
+from aios_ray.runs.checkpoints import MARKER, CheckpointMarker, LastCheckpoint
 from aios_ray.runs.history import History
 from aios_ray.runs.memory.tuning import CompileFailure, MemoryLimit
 from aios_ray.runs.metrics import WorkerProgress
@@ -149,7 +149,7 @@ def test_every_stored_name_in_a_run_is_still_read(expected):
         run.HISTORY: History,
         run.PROGRESS: WorkerProgress,
         run.RESULT: run.Result,
-        MARKER: Marker,
+        MARKER: CheckpointMarker,
     }
     storage = open_storage("storage")
     records = [path for path in Path("storage/runs").rglob("*.json") if path.name in kinds]

@@ -67,7 +67,9 @@ class MicroBatch:
     """The label that each of `positions` predicts."""
 
 
-def share(batch: Batch, rank: int, workers: int, batching: MicroBatching) -> list[MicroBatch]:
+def micro_batches_for_rank(
+    batch: Batch, rank: int, workers: int, batching: MicroBatching
+) -> list[MicroBatch]:
     """Return the micro-batches of `rank`. Filler gives all of the `workers` ranks equally many.
 
     Micro-batches that run at the same time have about the same FLOPs, and so do the ranks' totals.

@@ -50,7 +50,7 @@ class Plan:
     """
 
     def __init__(self, windows: Windows, batch_sequences: int, step_index: StepIndex) -> None:
-        self.windows, self.batch_sequences, self.layout = windows, batch_sequences, step_index
+        self.windows, self.batch_sequences, self.step_index = windows, batch_sequences, step_index
         self.steps = step_index.steps
         self._edges = [[0, *accumulate(counts)] for counts in step_index.sequences]
         self._steps_before = [0, *accumulate(-(-edges[-1] // batch_sequences) for edges in self._edges)]
@@ -70,9 +70,9 @@ class Plan:
             start = end
 
     def window_after(self, epoch: int, window: int) -> tuple[int, int] | None:
-        if window + 1 < len(self.layout.sequences[epoch]):
+        if window + 1 < len(self.step_index.sequences[epoch]):
             return epoch, window + 1
-        return (epoch + 1, 0) if epoch + 1 < len(self.layout.sequences) else None
+        return (epoch + 1, 0) if epoch + 1 < len(self.step_index.sequences) else None
 
     def rows(self, step: int) -> list[list[int]]:
         """Return the dataset positions of the rows in each of the step's sequences."""

@@ -8,7 +8,7 @@ from aios_ray.cache.build.request import DatasetRequest
 from aios_ray.cache.build.sharding import ShardCounts
 from aios_ray.cache.format.manifest import DamagedManifest, Manifest, load_manifest, manifest_key
 from aios_ray.cache.maintenance.health import find_damage, mark_used
-from aios_ray.cache.maintenance.repair import beyond_repair, repair
+from aios_ray.cache.maintenance.repair import repair, unrepairable_error
 from aios_ray.storage import Storage
 from aios_ray.tasks import TaskRunner
 
@@ -45,7 +45,7 @@ def verify_and_repair(
     if not damage:
         return manifest, counts
     if request is None or not all(key.startswith(manifest.folder) for key in damage):
-        raise beyond_repair(storage, manifest, damage)
+        raise unrepairable_error(storage, manifest, damage)
     # Only the dataset's own files are damaged, and a build derives those from the stored shards.
     storage.delete([manifest_key(manifest.key)])
     return None, None

@@ -51,7 +51,7 @@ def preprocess_dataset(
     from aios_ray.errors import UsageError
     from aios_ray.executors.executor import Executor
     from aios_ray.job.source import Source
-    from aios_ray.sources.blocks.making import summary
+    from aios_ray.sources.blocks.build import summary
     from aios_ray.sources.preprocess import PreprocessOptions, export, preprocess
 
     if "" in (path, output):

@@ -8,7 +8,7 @@ import numpy as np
 from aios_ray.errors import AiosError
 from aios_ray.sources.samples import Conversation
 from aios_ray.tokenization.encoders.reference import Ids, ReferenceEncoder
-from aios_ray.tokenization.templates.template import Refusal
+from aios_ray.tokenization.templates.template import TemplateRenderError
 from aios_ray.tokenization.tokenizer.bundle import Bundle
 
 
@@ -34,7 +34,7 @@ class PromptEncoder:
             return self._template.render(
                 Conversation(conversation.messages[:-1] or conversation.messages), True
             )
-        except Refusal as refusal:
+        except TemplateRenderError as refusal:
             raise AiosError(
                 f"The chat template refuses a conversation without its last message ({refusal}), so there is "
                 "no input_ids_prompt. Use last_turn_tulu_tokenize_and_truncate_v1, which needs none."

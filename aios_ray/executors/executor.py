@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self
 from aios_ray.executors.ray_connection import cluster_is_given, connected
 from aios_ray.tasks import IN_PROCESS, Item, Result, Stage
 
-Place = Literal["process", "pool", "ray"]
+Placement = Literal["inline", "pool", "ray"]
 
 
 class _BreakEven(NamedTuple):
@@ -44,22 +44,22 @@ class Executor:
         self._is_connected = False
         self._started.close()
 
-    def place(self, tasks: int, seconds: float, stage: Stage) -> Place:
+    def place(self, tasks: int, seconds: float, stage: Stage) -> Placement:
         """Choose where `tasks` run that would take one core `seconds` in all."""
         if self._setting == "direct" or not tasks:
-            return "process"
+            return "inline"
         if self._setting == "ray" and stage == "tokenize":
             return "ray"
         break_even = _BREAK_EVEN[stage]
         if self.has_cluster:
-            return "ray" if seconds > break_even.on_cluster else "process"
+            return "ray" if seconds > break_even.on_cluster else "inline"
         if seconds * (1 - 1 / min(tasks, usable_cores())) <= break_even.saved_by_pool:
-            return "process"
+            return "inline"
         # On one machine a pool is faster than an embedded Ray, however long the work.
         return "ray" if self._setting == "ray" else "pool"
 
     def runs_in_process(self, tasks: int, seconds: float, stage: Stage) -> bool:
-        return self.place(tasks, seconds, stage) == "process"
+        return self.place(tasks, seconds, stage) == "inline"
 
     def run(
         self, function: Callable[[Item], Result], items: Sequence[Item], seconds: float, stage: Stage
@@ -75,7 +75,7 @@ class Executor:
 
                 processes = min(len(items), usable_cores())
                 return self._started.enter_context(running_on_pool(function, items, processes))
-            case "process":
+            case "inline":
                 return IN_PROCESS.run(function, items, seconds, stage)
 
     def connect_to_ray(self) -> None:

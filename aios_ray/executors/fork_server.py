@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -26,7 +27,7 @@ class WorkerDied(Exception):
     """A worker process ended before it had answered."""
 
 
-class Workers(Generic[Item, Result]):
+class ProcessPool(Generic[Item, Result]):
     """`count` processes that each call `function` on one item at a time. They start at once."""
 
     def __init__(self, function: Callable[[Item], Result], count: int) -> None:
@@ -76,9 +77,7 @@ def _serve(pickled: bytes, connections: tuple[Connection, ...]) -> None:
     """Load the function, and give each connection a worker. One worker alone needs no fork."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the driver too, which ends the workers.
     gc.disable()
-    function = cloudpickle.loads(pickled)
-    if isinstance(function, Preloading):
-        function.preload()
+    function = _load(pickled)
     gc.freeze()  # A collection would write to every shared object, and so copy it.
     gc.enable()
     set_up_worker()
@@ -96,6 +95,21 @@ def _serve(pickled: bytes, connections: tuple[Connection, ...]) -> None:
         connection.close()  # The driver sees a worker's death only if nobody else holds its end.
     for _ in connections:
         os.wait()
+
+
+def _load(pickled: bytes) -> Callable[[Any], Any]:
+    """Return the preloaded function. If loading fails, return one that raises that failure for any item."""
+    try:
+        function: Callable[[Any], Any] = cloudpickle.loads(pickled)
+        if isinstance(function, Preloading):
+            function.preload()
+        return function
+    except Exception as error:
+        return partial(_raise, error)
+
+
+def _raise(error: Exception, _item: object) -> None:
+    raise error
 
 
 def _work(function: Callable[[Any], Any], connection: Connection) -> None:

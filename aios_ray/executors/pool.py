@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 from aios_ray import console
 from aios_ray.errors import AiosError
-from aios_ray.executors.fork_server import WorkerDied, Workers
+from aios_ray.executors.fork_server import ProcessPool, WorkerDied
 from aios_ray.tasks import Item, Result
 
 _RETRIES = 3
@@ -21,13 +21,16 @@ def running_on_pool(
 
     The processes get no item until the first result is asked for, and end after the last.
     """
-    workers = Workers(function, processes)
+    workers = ProcessPool(function, processes)
     with closing(workers), closing(_run_with_retries(function, items, workers, processes)) as results:
         yield results
 
 
 def _run_with_retries(
-    function: Callable[[Item], Result], items: Sequence[Item], workers: Workers[Item, Result], processes: int
+    function: Callable[[Item], Result],
+    items: Sequence[Item],
+    workers: ProcessPool[Item, Result],
+    processes: int,
 ) -> Generator[tuple[int, Result], None, None]:
     """Run the items on `workers`. When a process dies, new workers take the unfinished items."""
     unfinished, deaths = dict(enumerate(items)), 0
@@ -53,4 +56,4 @@ def _run_with_retries(
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
             workers.close()
-        workers = Workers(function, processes)
+        workers = ProcessPool(function, processes)

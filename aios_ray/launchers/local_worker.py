@@ -44,7 +44,12 @@ def find_gpus(kind: str) -> tuple[int, int]:
 def run_worker(spec: "WorkerSpec", workers: "Allocation", threads: int, folder: str, rank: int) -> None:
     """Join the process group of the workers that share the empty `folder`, and train."""
     from aios_ray.training.failures import classifying_failures
-    from aios_ray.training.parallel.context import join, local_rendezvous, select_device, set_num_threads
+    from aios_ray.training.parallel.context import (
+        init_distributed,
+        local_rendezvous,
+        select_device,
+        set_num_threads,
+    )
     from aios_ray.training.worker import work
 
     seconds = 60 * spec.job.train.hang_timeout_minutes
@@ -52,7 +57,7 @@ def run_worker(spec: "WorkerSpec", workers: "Allocation", threads: int, folder: 
         set_num_threads(threads)
         device = select_device("cuda" if workers.device == "GPU" else "cpu", rank)
         store = local_rendezvous(folder, workers.size, seconds)
-        dist_context = join(device, seconds, store, rank, workers.size)
+        dist_context = init_distributed(device, seconds, store, rank, workers.size)
     work(spec, dist_context, _told_to_leave.is_set)
 
 

@@ -43,7 +43,12 @@ def run_worker(spec: WorkerSpec, demand: Demand) -> None:
         raise AiosError(f"{where}: {error!r}. Install aios-ray and torch on every node.") from error
 
     from aios_ray.training.failures import classifying_failures
-    from aios_ray.training.parallel.context import join, rendezvous, select_device, set_num_threads
+    from aios_ray.training.parallel.context import (
+        init_distributed,
+        rendezvous,
+        select_device,
+        set_num_threads,
+    )
     from aios_ray.training.worker import work
 
     placed, seconds = ray.train.get_context(), 60 * spec.job.train.hang_timeout_minutes
@@ -52,7 +57,7 @@ def run_worker(spec: WorkerSpec, demand: Demand) -> None:
         set_num_threads(max(int(demand.cpus), _THREADS_BESIDE_A_GPU if demand.gpu else 1))
         device = select_device("cuda", _gpu_index()) if demand.gpu else select_device("cpu", 0)
         store = rendezvous(rank, size, ray.util.get_node_ip_address(), broadcast_from_rank_zero, seconds)
-        dist_context = join(device, seconds, store, rank, size)
+        dist_context = init_distributed(device, seconds, store, rank, size)
     work(spec, dist_context, _NodeIsDraining())
 
 

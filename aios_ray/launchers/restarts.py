@@ -104,7 +104,7 @@ def _check_fit(ready: ReadyRun, gpu_bytes: int | None) -> int:
     """Refuse a model that does not fit its GPUs. Return the fewest workers that it fits on."""
     if gpu_bytes is None:
         return 1
-    workload = fit.on_gpus(ready.model_shape, ready.job, ready.max_seq_length, ready.steps, gpu_bytes)
+    workload = fit.gpu_workload(ready.model_shape, ready.job, ready.max_seq_length, ready.steps, gpu_bytes)
     fit.check_fit(workload)
     return fit.fewest_workers(workload)
 

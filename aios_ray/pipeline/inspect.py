@@ -6,7 +6,7 @@ from typing import Any
 
 from aios_ray import console
 from aios_ray.batching.plan import rows_of_step
-from aios_ray.cache.read.decoding import marked_row
+from aios_ray.cache.read.decoding import decode_row
 from aios_ray.errors import UsageError
 from aios_ray.job import Job
 from aios_ray.pipeline.prepare import prepare
@@ -39,7 +39,7 @@ def inspect(job: Job, runner: TaskRunner, row: int | None = None, step: int | No
     # In the dataset's order, so that each shard is opened once.
     shown = {}
     for number in sorted({entry["row"] for entry in wanted}):
-        tokens = marked_row(dataset, number)
+        tokens = decode_row(dataset, number)
         shown[number] = {
             "place": dataset.place(number, parts),
             **dataset[number],

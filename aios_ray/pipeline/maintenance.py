@@ -9,7 +9,7 @@ from aios_ray.cache.maintenance import garbage
 from aios_ray.cache.maintenance.garbage import Removal
 from aios_ray.cache.maintenance.health import find_damage
 from aios_ray.cache.maintenance.inventory import StoredDataset, stored_datasets
-from aios_ray.cache.maintenance.repair import beyond_repair, repair
+from aios_ray.cache.maintenance.repair import repair, unrepairable_error
 from aios_ray.executors.executor import Executor
 from aios_ray.runs.maintenance import pinned_datasets
 from aios_ray.storage import Storage
@@ -41,7 +41,7 @@ def verify_datasets(storage: Storage, keys: Sequence[str], with_repair: bool) ->
             found = left = find_damage(storage, manifest, thorough=True) if manifest else []
             if manifest and found and with_repair:
                 left, _ = repair(storage, manifest, found, runner)
-                error = beyond_repair(storage, manifest, left) if left else None
+                error = unrepairable_error(storage, manifest, left) if left else None
             if manifest or error:
                 reports.append(
                     {
@@ -64,7 +64,7 @@ def remove_datasets(storage: Storage, keys: Sequence[str]) -> Removal:
 def collect_garbage(
     storage: Storage, older_than: float | None, max_bytes: int | None, dry_run: bool
 ) -> Removal:
-    return garbage.collect(storage, partial(pinned_datasets, storage), older_than, max_bytes, dry_run)
+    return garbage.remove_unused(storage, partial(pinned_datasets, storage), older_than, max_bytes, dry_run)
 
 
 def _named(storage: Storage, key: str) -> StoredDataset:

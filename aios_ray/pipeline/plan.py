@@ -7,7 +7,7 @@ from aios_ray import console
 from aios_ray.batching.plan import count_steps
 from aios_ray.cache.build.explain import explain_miss
 from aios_ray.cache.build.request import DatasetRequest, request_of
-from aios_ray.cache.format.keys import first_of
+from aios_ray.cache.format.keys import first_shard_of
 from aios_ray.cache.format.manifest import require_manifest
 from aios_ray.cache.maintenance.health import find_damage
 from aios_ray.cache.read.dataset import Dataset
@@ -37,7 +37,7 @@ def plan(job: Job) -> dict[str, Any]:
         result = _hit(job, Dataset(storage, manifest)) if manifest else _miss(job, request)
     if job.model:
         shape = base_model.shape_of(base_model.resolve(job.model))
-        workload = fit.on_gpus(shape, job, length, result["steps"])
+        workload = fit.gpu_workload(shape, job, length, result["steps"])
         settings = tuning.fastest_that_fits(workload)
         expected = {
             "memory_per_gpu_bytes": workload.estimate(settings).total_bytes,
@@ -64,7 +64,7 @@ def _hit(job: Job, dataset: Dataset) -> dict[str, Any]:
         "key": dataset.key,
         "status": "hit",
         "why": f"{console.count(len(damage), 'damaged file')} would be made again." if damage else "",
-        "pieces_stored": len({first_of(shard.name) for shard in dataset.manifest.shards().values()}),
+        "pieces_stored": len({first_shard_of(shard.name) for shard in dataset.manifest.shards().values()}),
         "pieces_left": 0,
         "bytes_left": 0,
         **{name: dataset.statistics()[name] for name in _COUNTS},

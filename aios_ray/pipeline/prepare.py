@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from aios_ray import console
 from aios_ray.cache.build.request import DatasetRequest, request_of
-from aios_ray.cache.build.statistics import Statistics, as_named_by, check_source, warnings_of
+from aios_ray.cache.build.statistics import Statistics, check_source, warnings_of, with_request_paths
 from aios_ray.cache.format.manifest import Manifest, full_key, require_manifest
 from aios_ray.cache.lookup import get_or_build, verify_and_repair
 from aios_ray.cache.read.dataset import Dataset
@@ -97,7 +97,7 @@ def checked_statistics(job: Job, request: DatasetRequest | None, manifest: Manif
     """Return the statistics with this job's paths, and apply `max_bad_fraction`, which no key holds."""
     if request is None:
         return manifest.statistics
-    statistics = as_named_by(request, manifest)
+    statistics = with_request_paths(request, manifest)
     for source in statistics["sources"]:
         check_source(source, job.data.max_bad_fraction)
     return statistics

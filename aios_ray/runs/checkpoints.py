@@ -52,7 +52,7 @@ class CheckpointFile(msgspec.Struct, frozen=True):
     slices: list[Slice]
 
 
-class Marker(msgspec.Struct, frozen=True):
+class CheckpointMarker(msgspec.Struct, frozen=True):
     """A checkpoint's completion marker, `checkpoint.json`: its metadata, and the index of its files."""
 
     step: int
@@ -95,10 +95,10 @@ def read_file(run: Run, step: int, file: CheckpointFile) -> bytes:
     return data
 
 
-def read_marker(run: Run, step: int) -> Marker:
+def read_marker(run: Run, step: int) -> CheckpointMarker:
     path = _path(step, MARKER)
     with suppress(DamagedRecord):
-        marker = run.read(path, Marker)
+        marker = run.read(path, CheckpointMarker)
         if marker and marker.step == step:
             return marker
     fault = "is not as it was written" if _exists(run, step, MARKER) else "is missing"
@@ -139,7 +139,7 @@ def no_valid_checkpoint(run: Run, faults: Sequence[tuple[int, str]]) -> NoValidC
     )
 
 
-def commit(run: Run, marker: Marker, keep: int, check_writer: Callable[[], None]) -> None:
+def commit(run: Run, marker: CheckpointMarker, keep: int, check_writer: Callable[[], None]) -> None:
     """Make a checkpoint count, and only then remove what it replaces."""
     _check_complete(marker)
     key, content = run.key(_path(marker.step, MARKER)), encoded(marker, checksummed=True)
@@ -176,7 +176,7 @@ def discard_after(run: Run, step: int) -> None:
         run.write(LAST_CHECKPOINT, LastCheckpoint(step))
 
 
-def _check_complete(marker: Marker) -> None:
+def _check_complete(marker: CheckpointMarker) -> None:
     """Refuse slices that leave out or repeat a row: such a checkpoint would replace a valid one."""
     reached = [0] * len(marker.tensors)
     for tensor, start, stop in sorted(stored_slice for file in marker.files for stored_slice in file.slices):

@@ -27,7 +27,7 @@ from aios_ray.runs.run import (
 )
 from aios_ray.runs.run_spec import RunSpec, read_run_spec
 from aios_ray.storage import Storage
-from aios_ray.storage.lease import PATIENCE_SECONDS
+from aios_ray.storage.lease import EXPIRY_SECONDS
 
 _NAME = r"^\w[\w.-]*$"
 
@@ -62,7 +62,7 @@ def overview(run: Run) -> dict[str, Any]:
     except AiosError as error:
         return {"name": run.name, "status": "unreadable", "error": str(error)}
     beats = [entry.modified for entry in run.storage.entries(run.key(LEASE))]
-    live = time.time() - max(beats, default=0) < PATIENCE_SECONDS
+    live = time.time() - max(beats, default=0) < EXPIRY_SECONDS
     return {
         "name": run.name,
         "status": "finished" if result else "running" if live else "unfinished",

@@ -8,7 +8,7 @@ from aios_ray import console
 from aios_ray.errors import AiosError
 from aios_ray.job.source import Source
 from aios_ray.sources import names, selection
-from aios_ray.sources.blocks import journal, making
+from aios_ray.sources.blocks import build, journal
 from aios_ray.sources.blocks.info import INFO, JOURNAL, BlocksInfo
 from aios_ray.sources.blocks.scan import DirectoryScan, block_keys, is_hub_cache, is_writable
 from aios_ray.sources.blocks.writer import BlockOptions
@@ -35,7 +35,7 @@ def directory_files(
     if (files := journal.read_without_lease(root, lambda: scan_directory()[1])) is not None:
         return files
     with journal.holding_lease(Directory(root)) as check_lease:
-        with making.prefixing_errors():
+        with build.prefixing_errors():
             journal.recover(root)
         scan, files = scan_directory()
         if files is not None:
@@ -43,9 +43,9 @@ def directory_files(
         if scan.info:
             console.note(f"Making the blocks of {root} anew, because {scan.reason_to_rebuild()}.")
         _report_selection(scan, list(scan.raw_keys), source)
-        with making.prefixing_errors():
-            info = making.make_in_place(scan, existing_options(scan.info), runner, check_lease)
-        console.note(making.summary(info, str(root)))
+        with build.prefixing_errors():
+            info = build.make_in_place(scan, existing_options(scan.info), runner, check_lease)
+        console.note(build.summary(info, str(root)))
         return scan.tree.files(block_keys(info))
 
 

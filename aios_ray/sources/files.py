@@ -11,7 +11,7 @@ from typing import BinaryIO
 import xxhash
 
 from aios_ray.errors import AiosError
-from aios_ray.sources.memory import MetadataCache, remembering
+from aios_ray.sources.metadata_cache import MetadataCache, open_metadata_cache
 from aios_ray.storage import Changed, open_storage
 
 
@@ -66,7 +66,7 @@ class LocalFile(File):
             if _stat_signature(os.fstat(file.fileno())) == self.signature:
                 return data
             # Another mount or a chmod gives the same bytes another stat signature.
-            with remembering() as cache:
+            with open_metadata_cache() as cache:
                 signature, identity = _identify(self.name, file, cache)
             file.seek(start)
             data = file.read(end - start)

@@ -8,7 +8,7 @@ from aios_ray import console, folders
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job.source import Source
 from aios_ray.sources import names, selection
-from aios_ray.sources.blocks import journal, making
+from aios_ray.sources.blocks import build, journal
 from aios_ray.sources.blocks.info import INFO, JOURNAL, SAMPLES_PER_BLOCK, BlocksInfo, is_foreign, read_info
 from aios_ray.sources.blocks.scan import RAW, DirectoryScan, changes, damaged_block
 from aios_ray.sources.blocks.writer import BlockOptions, RawInput
@@ -66,7 +66,7 @@ def preprocess(
     scan, reason = journal.read_without_lease(root, scan_directory) or (None, None)
     if scan and scan.info and not reason:
         return scan.info, False
-    with making.prefixing_errors(), journal.holding_lease(Directory(root)) as check_lease:
+    with build.prefixing_errors(), journal.holding_lease(Directory(root)) as check_lease:
         journal.recover(root)
         scan, reason = scan_directory()
         if scan.info and not reason:
@@ -74,7 +74,7 @@ def preprocess(
         if scan.info:
             console.note(f"Making the blocks of {root} anew, because {reason}.")
         selection.report_skipped(scan.tree, scan.tree.keys, scan.raw_keys)
-        return making.make_in_place(scan, options.block_options(scan.info, path), runner, check_lease), True
+        return build.make_in_place(scan, options.block_options(scan.info, path), runner, check_lease), True
 
 
 def export(
@@ -89,7 +89,7 @@ def export(
         raise UsageError(
             f"--output lies inside {path}, where the blocks would be read as data. Choose another."
         )
-    with making.prefixing_errors():
+    with build.prefixing_errors():
         if not is_uri(source.path) and Path(source.path).is_dir():
             files = raw_files(source, folders.default_storage())
         else:
@@ -127,5 +127,5 @@ def _export(
         if info and not (damaged_block(target, info) or changes(info, list(raw.keys), list(raw.files))):
             return info, False
     if isinstance(target, LocalTree):
-        return making.make_in_directory(raw, target, block_options, runner, check_lease, {}), True
-    return making.make_in_bucket(raw, target, block_options, runner, check_lease), True
+        return build.make_in_directory(raw, target, block_options, runner, check_lease, {}), True
+    return build.make_in_bucket(raw, target, block_options, runner, check_lease), True

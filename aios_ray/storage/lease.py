@@ -1,7 +1,7 @@
 """A lease: a lock with one holder at a time, on any storage, that needs no synchronized clocks.
 
 A lease is a folder of numbered files, and the highest number holds it. The holder keeps rewriting its file as
-a heartbeat. Whoever sees that file unchanged for `PATIENCE_SECONDS`, by their own clock, puts the next number
+a heartbeat. Whoever sees that file unchanged for `EXPIRY_SECONDS`, by their own clock, puts the next number
 if absent. So nothing compares two clocks, and nothing needs a conditional update.
 """
 
@@ -24,7 +24,7 @@ from aios_ray.storage.base import Entry, Storage, StorageError
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 2.0
-PATIENCE_SECONDS = 30.0
+EXPIRY_SECONDS = 30.0
 ABANDONED_SECONDS = 600.0
 _POLL_SECONDS = 0.5
 
@@ -82,7 +82,7 @@ class Lease:
             if content != watched:
                 watched, since, seen_alive = content, time.monotonic(), watched is not None
             other = _parse(content)
-            if not numbers or _has_exited(other) or time.monotonic() - since > PATIENCE_SECONDS:
+            if not numbers or _has_exited(other) or time.monotonic() - since > EXPIRY_SECONDS:
                 self.ticket = self.ticket._replace(number=top + 1)
                 if self._storage.create(self.ticket.key, self._content()):
                     self._heartbeat_thread.start()

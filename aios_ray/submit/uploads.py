@@ -18,11 +18,11 @@ from aios_ray.sources import list_pieces, names
 from aios_ray.sources.blocks.info import read_info
 from aios_ray.sources.directory import raw_files
 from aios_ray.sources.files import File, local_file
-from aios_ray.sources.memory import remembering
+from aios_ray.sources.metadata_cache import open_metadata_cache
 from aios_ray.sources.trees.local import LocalTree
 from aios_ray.storage import Storage, open_storage
 from aios_ray.submit.site import Site
-from aios_ray.tokenization.templates.registry import chosen_template
+from aios_ray.tokenization.templates.registry import resolve_template
 from aios_ray.tokenization.tokenizer.spec import TOKENIZER_FILES
 
 _FORMAT_SUFFIXES = {"text": "txt"}
@@ -70,9 +70,9 @@ def relocate(job: Job, site: Site, may_upload: bool = True) -> tuple[dict[str, A
             settings[section]["name_or_path"] = moved(_pretrained(name, section == "model", trusted))
     template = job.tokenizer.chat_template
     if not template.lower().endswith(TEMPLATE_SUFFIXES):
-        chosen_template(template, "")
+        resolve_template(template, "")
     elif is_local(template):
-        chosen_template(template, "")
+        resolve_template(template, "")
         upload = Upload(template, _identified({"template.jinja": Path(template)}))
         settings["tokenizer"]["chat_template"] = f"{moved(upload)}/template.jinja"
     for source, entry in zip(job.data.sources, settings["data"].get("sources", []), strict=True):
@@ -161,5 +161,5 @@ def _pretrained(name: str, with_weights: bool, with_code: bool) -> Upload:
 
 
 def _identified(paths: dict[str, Path]) -> dict[str, File]:
-    with remembering() as recall:
+    with open_metadata_cache() as recall:
         return {key: local_file(str(path), "text", None, recall) for key, path in paths.items()}

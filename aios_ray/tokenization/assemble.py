@@ -5,13 +5,13 @@ import xxhash
 
 from aios_ray.sources.samples import Bad
 from aios_ray.tokenization.encoders.reference import Encoded
-from aios_ray.tokenization.masking.labels import Labelled
+from aios_ray.tokenization.masking.labels import LabelledText
 from aios_ray.tokenization.tokenized import NOTHING_TO_TRAIN, Flag, SampleError, Tokenized
 from aios_ray.tokenization.tokenizer.bundle import Facts
 
 
 def assemble(
-    results: list[Labelled | Bad], rows: list[Labelled], encoded: Encoded, facts: Facts
+    results: list[LabelledText | Bad], rows: list[LabelledText], encoded: Encoded, facts: Facts
 ) -> Tokenized:
     """Turn trained spans of characters into spans of tokens, and give every sample its entry.
 
@@ -22,7 +22,7 @@ def assemble(
     tokens, lengths = _add_bos_and_eos(encoded, is_text, facts)
 
     # A token is trained if it overlaps a trained span of the text.
-    owners = np.repeat(np.arange(len(rows)), [len(row.cuts) // 3 for row in rows])
+    owners = np.repeat(np.arange(len(rows)), [len(row.span_offsets) // 3 for row in rows])
     ended, begun = encoded.ended.reshape(-1, 3), encoded.begun.reshape(-1, 3)
     flags[owners[ended[:, 2] < begun[:, 2]]] |= Flag.PROMPT_NOT_PREFIX.value
     firsts, ends = ended[:, 0].copy(), begun[:, 1]
@@ -35,7 +35,7 @@ def assemble(
     order = order[spans[order, 0] < spans[order, 1]]
     span_counts = np.bincount(owners[order], minlength=len(rows))
 
-    positions = np.flatnonzero([isinstance(result, Labelled) for result in results])
+    positions = np.flatnonzero([isinstance(result, LabelledText) for result in results])
     dropped = {n: result for n, result in enumerate(results) if isinstance(result, Bad)}
     if not span_counts.all():  # A tokenizer may make nothing of an answer, such as one that is a space.
         dropped |= dict.fromkeys(positions[span_counts == 0].tolist(), Bad(NOTHING_TO_TRAIN))

@@ -11,7 +11,7 @@ from aios_ray.tokenization.assemble import assemble
 from aios_ray.tokenization.encoders.fast import FastEncoder
 from aios_ray.tokenization.encoders.loading import load_encoders
 from aios_ray.tokenization.encoders.reference import Encoded, ReferenceEncoder
-from aios_ray.tokenization.masking.labels import Labelled, Labeller
+from aios_ray.tokenization.masking.labels import LabelledText, Labeller
 from aios_ray.tokenization.templates import probes
 from aios_ray.tokenization.tokenized import Tokenized
 from aios_ray.tokenization.tokenizer.bundle import Bundle
@@ -55,7 +55,7 @@ class Engine:
 
     def tokenize(self, samples: Sequence[Sample]) -> Tokenized:
         results = list(map((self._fast_labeller or self._labeller).label, samples))
-        rows = [result for result in results if isinstance(result, Labelled)]
+        rows = [result for result in results if isinstance(result, LabelledText)]
         encoded = _encode(self._fast_encoder or self._encoder, rows)
         if (self._fast_encoder or self._fast_labeller) and not self._spot_check(
             samples, results, rows, encoded
@@ -66,7 +66,11 @@ class Engine:
         return assemble(results, rows, encoded, self._facts)
 
     def _spot_check(
-        self, samples: Sequence[Sample], results: list[Labelled | Bad], rows: list[Labelled], encoded: Encoded
+        self,
+        samples: Sequence[Sample],
+        results: list[LabelledText | Bad],
+        rows: list[LabelledText],
+        encoded: Encoded,
     ) -> bool:
         """Tell whether the reference gives the same labels and tokens for one sample in a hundred."""
         if any(self._labeller.label(samples[n]) != results[n] for n in range(0, len(samples), _CHECK_EVERY)):
@@ -74,7 +78,7 @@ class Engine:
         if self._fast_encoder is None:
             return True
         checked = np.arange(len(rows)) % _CHECK_EVERY == 0
-        checked_cuts = np.repeat(checked, [len(row.cuts) for row in rows])
+        checked_cuts = np.repeat(checked, [len(row.span_offsets) for row in rows])
         ours = Encoded(
             encoded.ids[np.repeat(checked, encoded.lengths)],
             encoded.lengths[checked],
@@ -84,8 +88,8 @@ class Engine:
         return _same(ours, _encode(self._encoder, rows[::_CHECK_EVERY]))
 
 
-def _encode(encoder: FastEncoder | ReferenceEncoder, rows: Sequence[Labelled]) -> Encoded:
-    return encoder.encode([row.text for row in rows], [row.cuts for row in rows])
+def _encode(encoder: FastEncoder | ReferenceEncoder, rows: Sequence[LabelledText]) -> Encoded:
+    return encoder.encode([row.text for row in rows], [row.span_offsets for row in rows])
 
 
 def _same(ours: Encoded, theirs: Encoded) -> bool:

@@ -40,7 +40,7 @@ def peak_memory(device: torch.device) -> int:
     return peak
 
 
-def cost_of(model: PreTrainedModel) -> FlopCounter:
+def flop_counter_of(model: PreTrainedModel) -> FlopCounter:
     """Return the model's FLOP counter. It counts no padding, no recomputation, and logits only at labels."""
     config = model.config.get_text_config()
     sizes = ConfigSizes(lambda name: getattr(config, name, None))

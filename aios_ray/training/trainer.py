@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from aios_ray.batching.batch import Batch
-from aios_ray.batching.micro_batches import MicroBatch, MicroBatching, share
+from aios_ray.batching.micro_batches import MicroBatch, MicroBatching, micro_batches_for_rank
 from aios_ray.batching.shuffle import derive_seed
 from aios_ray.errors import AiosError
 from aios_ray.job import TrainSettings
@@ -114,4 +114,4 @@ class Trainer:
                 f"The data has the token {highest:,}, but the model's embedding has {vocabulary:,} "
                 "rows. Use the model's own tokenizer, and tokenizer.reserved_slot_tokens for new tags."
             )
-        return share(batch, mesh.data_parallel_rank, mesh.data_parallel_size, batching)
+        return micro_batches_for_rank(batch, mesh.data_parallel_rank, mesh.data_parallel_size, batching)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aios_ray.batching.batch import Batch
-from aios_ray.batching.micro_batches import FlopCounter, MicroBatching, share
+from aios_ray.batching.micro_batches import FlopCounter, MicroBatching, micro_batches_for_rank
 from aios_ray.batching.packing import pack
 from aios_ray.cache.read.rows import Rows
 
@@ -31,7 +31,7 @@ def batch_of(lengths, max_seq_length):
 
 
 def micro_batches_by_rank(batch, workers, batching):
-    return [share(batch, rank, workers, batching) for rank in range(workers)]
+    return [micro_batches_for_rank(batch, rank, workers, batching) for rank in range(workers)]
 
 
 @given(LENGTHS, st.integers(1, 5), st.integers(1, 4))

@@ -108,3 +108,12 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_failure_to_load_is_not_taken_for_a_death():
+    class Unloadable:
+        def preload(self):
+            raise ImportError("a library is broken")
+
+    with pool.running_on_pool(Unloadable(), [1, 2], 2) as results, pytest.raises(ImportError, match="broken"):
+        list(results)

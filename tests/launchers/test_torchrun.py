@@ -33,7 +33,7 @@ def test_the_next_start_repairs_a_shard_that_a_listing_shows_as_sound(job_file, 
                 dist.destroy_process_group()
 
     for module in ("maintenance.health", "build.builder"):
-        monkeypatch.setattr(f"aios_ray.cache.{module}.stamp_of", lambda entry: 0)
+        monkeypatch.setattr(f"aios_ray.cache.{module}.fingerprint_of", lambda entry: 0)
     with pytest.raises(DamagedShard):
         start(find_damage)
     trained = start(lambda spec, *_: spec.run.write(RESULT, Result(6, now())))

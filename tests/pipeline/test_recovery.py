@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from aios_ray import open_dataset
-from aios_ray.cache.maintenance.garbage import collect
+from aios_ray.cache.maintenance.garbage import remove_unused
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.job import load_job
 from aios_ray.pipeline import run_setup
@@ -61,12 +61,12 @@ def test_a_gc_that_comes_before_the_run_spec_costs_only_time(drive, job_file, ju
 
     def after_a_gc(*arguments):
         if not removed:
-            removed.extend(collect(storage, lambda: pinned_datasets(storage), max_bytes=0).datasets)
+            removed.extend(remove_unused(storage, lambda: pinned_datasets(storage), max_bytes=0).datasets)
         return then(*arguments)
 
     with mock.patch.object(run_setup, just_before, after_a_gc), pytest.raises(Interruption):
         drive(f"tokenizer.name_or_path={load_job(job_file).model.name_or_path}", until=3)
-    assert not collect(storage, lambda: pinned_datasets(storage), max_bytes=0).datasets
+    assert not remove_unused(storage, lambda: pinned_datasets(storage), max_bytes=0).datasets
     (key,) = removed
     dataset = open_dataset(key, storage.uri)
     assert len(list(dataset)) == 20

@@ -7,7 +7,14 @@ import pytest
 
 from aios_ray.errors import AiosError
 from aios_ray.runs import checkpoints, history
-from aios_ray.runs.checkpoints import Marker, NoValidCheckpoint, Slice, StoredTensor, kept_steps, read_marker
+from aios_ray.runs.checkpoints import (
+    CheckpointMarker,
+    NoValidCheckpoint,
+    Slice,
+    StoredTensor,
+    kept_steps,
+    read_marker,
+)
 from aios_ray.runs.run import Run
 from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import open_storage
@@ -21,7 +28,7 @@ def run(tmp_path):
 
 def begin(run, step, attempt="a", rank=0, rows=(0, 2)):
     file = checkpoints.write_file(run, step, (attempt, rank), 0, memoryview(b"rows"), [Slice(0, *rows)])
-    return Marker(step, 42, attempt, "fp32", [StoredTensor("weight/w", [2])], [file])
+    return CheckpointMarker(step, 42, attempt, "fp32", [StoredTensor("weight/w", [2])], [file])
 
 
 def save(run, step, attempt="a", keep=2):

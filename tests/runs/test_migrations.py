@@ -10,7 +10,7 @@ import pytest
 from aios_ray.job import ModelSettings, TrainSettings
 from aios_ray.job.train import LoraSettings
 from aios_ray.runs import checkpoints
-from aios_ray.runs.checkpoints import Marker, read_marker
+from aios_ray.runs.checkpoints import CheckpointMarker, read_marker
 from aios_ray.runs.migrations import migrated
 from aios_ray.runs.run import DamagedRecord, Run
 from aios_ray.runs.run_spec import FREE_SETTINGS, pinned_precision, read_run_spec
@@ -44,7 +44,7 @@ def test_a_marker_verifies_after_a_field_is_added_and_another_renamed(run, monke
         computed_in: str = msgspec.field(name="precision")
         context_parallel: int = 1
 
-    monkeypatch.setattr(checkpoints, "Marker", LaterMarker)
+    monkeypatch.setattr(checkpoints, "CheckpointMarker", LaterMarker)
     marker = read_marker(run, 3)
     assert (marker.computed_in, marker.context_parallel) == ("fp32", 1)
     assert checkpoints.read_file(run, 3, marker.files[0])
@@ -67,7 +67,7 @@ def test_a_marker_in_another_step_s_folder_does_not_count(run):
 
 def test_an_old_marker_gets_its_offsets(old):
     marker = read_marker(old, 3)
-    assert isinstance(marker, Marker)
+    assert isinstance(marker, CheckpointMarker)
     assert marker.files[0].slices == [(n, 0, tensor.shape[0]) for n, tensor in enumerate(marker.tensors)]
 
 

@@ -45,8 +45,8 @@ def test_a_waiter_sees_the_holders_status_and_may_give_up(storage):
 
 @pytest.mark.parametrize("clock", [0, 1e11])
 def test_a_silent_holder_is_taken_over_whatever_the_clock_says(storage, monkeypatch, clock):
-    assert lease.PATIENCE_SECONDS < 50, "a dead builder must be replaced within a minute"
-    monkeypatch.setattr(lease, "PATIENCE_SECONDS", 0.5)
+    assert lease.EXPIRY_SECONDS < 50, "a dead builder must be replaced within a minute"
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
     storage.put("lease/7.json", json.dumps({"format": 1, "owner": "x", "host": "far", "pid": 1}).encode())
     monkeypatch.setattr("aios_ray.storage.lease.time.time", lambda: clock)
     with Lease(storage, "lease") as taker:

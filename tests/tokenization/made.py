@@ -149,6 +149,6 @@ def labelled(template, messages, tools=None, **options):
     if isinstance(result, Bad):
         return result
     trained = [False] * len(result.text)
-    for start, end in zip(result.cuts[::3], result.cuts[1::3], strict=True):
+    for start, end in zip(result.span_offsets[::3], result.span_offsets[1::3], strict=True):
         trained[start:end] = [True] * (end - start)
     return result.text, trained

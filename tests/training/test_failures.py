@@ -15,7 +15,7 @@ from aios_ray.runs.run import Run
 from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import Refused, StorageError, open_storage
 from aios_ray.training.failures import classifying_failures
-from tests.training.crew import exhaust_memory, hang_at, have_a_bug, spoil_at, stop_after
+from tests.training.faults import exhaust_memory, hang_at, have_a_bug, spoil_at, stop_after
 from tests.training.reference import curve
 
 

@@ -16,7 +16,7 @@ from aios_ray.training.compute.attention_kernels import VARLEN, VARLEN_AND_CUDNN
 from aios_ray.training.fast_paths.kernels import HeadShape, agrees
 from aios_ray.training.meter import peak_flops
 from tests.support import aios_json
-from tests.training.crew import before_step, exhaust_memory, stop_after
+from tests.training.faults import before_step, exhaust_memory, stop_after
 from tests.training.reference import assert_follows, curve, plain_loop
 from tests.training.worker_pool import WorkerPool
 

@@ -7,7 +7,7 @@ import pytest
 from aios_ray import open_dataset
 from aios_ray.runs.history import read_history
 from aios_ray.runs.metrics import read_metrics
-from tests.training.crew import set_constants, trace_only
+from tests.training.faults import set_constants, trace_only
 from tests.training.reference import assert_follows, curve, held_out_losses, load, plain_loop
 
 SMALL_CHUNKS = partial(set_constants, {"aios_ray.runs.memory.estimate._CPU_LOGITS_PER_CHUNK": 384 * 7})

@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from aios_ray.batching.batch import Batch
-from aios_ray.training.meter import cost_of
+from aios_ray.training.meter import flop_counter_of
 from tests.training.reference import load
 
 
@@ -18,7 +18,9 @@ def test_flops_match_what_torch_counts(model):
         loaded(input_ids=torch.zeros(1, tokens, dtype=torch.long)).logits.sum().backward()
     # Eager attention also computes the half that its mask then hides.
     hidden = 12 * 2 * 32 * tokens * (tokens - 1) / 2
-    assert cost_of(loaded).of_rows(batch).sum() == pytest.approx(counter.get_total_flops() - hidden, rel=0.01)
+    assert flop_counter_of(loaded).of_rows(batch).sum() == pytest.approx(
+        counter.get_total_flops() - hidden, rel=0.01
+    )
 
 
 def test_only_the_experts_that_a_token_reaches_are_counted(model):
@@ -27,11 +29,11 @@ def test_only_the_experts_that_a_token_reaches_are_counted(model):
         loaded.config,
         sum(w.numel() for n, w in loaded.named_parameters() if ".experts." in n),
     )
-    before = cost_of(loaded).per_token
+    before = flop_counter_of(loaded).per_token
     config.num_experts_per_tok += 1
-    assert cost_of(loaded).per_token - before == pytest.approx(6 * all_experts / config.num_experts)
+    assert flop_counter_of(loaded).per_token - before == pytest.approx(6 * all_experts / config.num_experts)
 
 
 def test_attention_is_counted_under_a_family_s_own_names(model):
     loaded = load(model("gpt2"))
-    assert cost_of(loaded).per_pair == 12 * loaded.config.n_layer * loaded.config.n_embd
+    assert flop_counter_of(loaded).per_pair == 12 * loaded.config.n_layer * loaded.config.n_embd

@@ -9,7 +9,7 @@ import torch
 
 from aios_ray import open_dataset
 from aios_ray.batching.plan import rows_of_step
-from tests.training.crew import set_constants
+from tests.training.faults import set_constants
 from tests.training.reference import curve, load
 
 SMALL_CHUNKS = partial(set_constants, {"aios_ray.runs.memory.estimate._CPU_LOGITS_PER_CHUNK": 384 * 7})

@@ -74,7 +74,9 @@ def _serve(rank, device, tasks, results, addresses):
         try:
             store = context.rendezvous(rank, world_size, "127.0.0.1", broadcast_address, 120)
             result = function(
-                context.join(context.select_device(device, rank), seconds, store, rank, world_size),
+                context.init_distributed(
+                    context.select_device(device, rank), seconds, store, rank, world_size
+                ),
                 *arguments,
             )
         except AiosError as error:

@@ -79,6 +79,6 @@ def _find_duplicates(
     source, position, _ = next(
         s for s in reversed(shard_stats) if repeated[0] in np.frombuffer(s[2].hashes, np.uint64)
     )
-    location, modulus = mixer.locate(source, position, int(repeated[0])), request.choice.hash_modulus
+    location, modulus = mixer.locate(source, position, int(repeated[0])), request.selection.hash_modulus
     example = describe_location(source.files, source.shards[position], location, request.parts)
     return {"rows": len(repeated) * modulus, "example": example, "estimated": modulus > 1}

@@ -18,10 +18,10 @@ from aios_ray.cache.format.manifest import (
     DatasetFileEntry,
     Manifest,
     SourceEntry,
+    fingerprint_of,
     list_files,
     manifest_key,
     require_manifest,
-    stamp_of,
 )
 from aios_ray.cache.format.shard import damaged
 from aios_ray.cache.mixing.mixer import Mixer
@@ -46,7 +46,7 @@ def build(
         bundle = stored_bundle()
 
     status["doing"] = "selecting rows"
-    mixer = Mixer(request.storage, sentinel, runner, request.choice, request.seed)
+    mixer = Mixer(request.storage, sentinel, runner, request.selection, request.seed)
     pairs = list(zip(request.sources, sources, strict=True))
     for requested, source in pairs:
         mixer.apply_limit(source)
@@ -102,10 +102,10 @@ def _commit(storage: Storage, manifest: Manifest, files: dict[str, bytes]) -> Ma
         for shard in source.shards:
             if (entry := stored.get(key := keys.shard_key(recipe_name, shard.name))) is None:
                 raise damaged(storage.url(key), "was removed during the build")
-            shard.size, shard.stamp = entry.size, stamp_of(entry)
+            shard.size, shard.fingerprint = entry.size, fingerprint_of(entry)
     for name, data in files.items():
         manifest.files[name] = DatasetFileEntry(
-            checksums.checksum(data), stamp_of(stored[f"{manifest.folder}/{name}"])
+            checksums.checksum(data), fingerprint_of(stored[f"{manifest.folder}/{name}"])
         )
     if storage.create(manifest_key(manifest.key), manifest.encoded()):
         return manifest

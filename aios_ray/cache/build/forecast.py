@@ -90,7 +90,7 @@ class _Estimator:
             self._engine = Engine(bundle, recipe.train_on, fast=recipe.engine == "auto")
         chunk = next(chunks_of(piece, recipe))
         stride = len(chunk.samples) // _SAMPLES_PER_PIECE + 1
-        subset = chunk._replace(samples=chunk.samples[::stride], places=chunk.places[::stride])
+        subset = chunk._replace(samples=chunk.samples[::stride], locations=chunk.locations[::stride])
         chunks = 1 if chunk.units is not None else max(piece.size / chunk.characters, 1)
         return self._scaled_counts(
             tokenized(self._engine, subset, name, piece),
@@ -98,5 +98,5 @@ class _Estimator:
         )
 
     def _scaled_counts(self, shard: Shard, scale: float) -> dict[str, float]:
-        stats = stats_of(shard, self._request.choice)
+        stats = stats_of(shard, self._request.selection)
         return {name: scale * getattr(stats, name) for name in _COUNTS}

@@ -8,7 +8,7 @@ from typing import Any
 from aios_ray.cache.format import keys
 from aios_ray.cache.format.keys import LengthRule
 from aios_ray.cache.format.manifest import DamagedManifest, Manifest, load_manifest
-from aios_ray.cache.mixing.selection import Choice
+from aios_ray.cache.mixing.selection import Selection
 from aios_ray.cache.read.provenance import parts_by_name
 from aios_ray.job import Job, Source
 from aios_ray.sources import Part, Piece, list_pieces, reader_options
@@ -72,10 +72,10 @@ class DatasetRequest:
         }
 
     @cached_property
-    def choice(self) -> Choice:
+    def selection(self) -> Selection:
         """The selection of all of a shard's rows under the length rule."""
         size = sum(piece.size for s in self.sources if not s.settings.limit for piece in s.pieces)
-        return Choice(self.rule, hash_modulus=size // _EXACT_DUPLICATES_BYTES + 1)
+        return Selection(self.rule, hash_modulus=size // _EXACT_DUPLICATES_BYTES + 1)
 
     @cached_property
     def parts(self) -> dict[str, Part]:

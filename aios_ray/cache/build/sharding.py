@@ -85,9 +85,9 @@ class ShardCounts:
     """How many shards were built in each state of the engine."""
 
     def add(self, results: Sequence[ShardResult]) -> None:
-        self.engines.update(result.engine for result in results if result.engine)
+        self.engines.update(result.engine_state for result in results if result.engine_state)
         self.built = self.engines.total()
-        self.reused += sum(not result.engine for result in results)
+        self.reused += sum(not result.engine_state for result in results)
 
 
 def make_shards(
@@ -97,7 +97,7 @@ def make_shards(
 
     Without limits this takes one wave of tasks. A source with a `limit` gets more waves until it has enough.
     """
-    task = TokenizeTask(request.storage.uri, sentinel, request.choice, _unresolved_tokenizer(request))
+    task = TokenizeTask(request.storage.uri, sentinel, request.selection, _unresolved_tokenizer(request))
     collectors, counts = [_ShardCollector(source) for source in request.sources], ShardCounts()
     stored = request.stored_pieces()
     unfinished = sorted(

@@ -74,7 +74,7 @@ def check_source(source: Statistics, max_bad_fraction: float) -> None:
         )
 
 
-def as_named_by(request: DatasetRequest, manifest: Manifest) -> Statistics:
+def with_request_paths(request: DatasetRequest, manifest: Manifest) -> Statistics:
     """Return the stored statistics with the request's paths, instead of those of the job that built them."""
     names = {}
     for source, entry, stored in zip(

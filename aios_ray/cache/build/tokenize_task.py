@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aios_ray.cache.format import keys
 from aios_ray.cache.format.bundles import load_bundle
-from aios_ray.cache.format.sentinel import reached_storage
+from aios_ray.cache.format.sentinel import open_shared_storage
 from aios_ray.cache.format.shard import DamagedShard, Header, Shard
-from aios_ray.cache.mixing.selection import Choice
+from aios_ray.cache.mixing.selection import Selection
 from aios_ray.cache.mixing.shard_stats import ShardStats, stats_of
 from aios_ray.errors import AiosError
 from aios_ray.job.data import TrainOn
@@ -43,13 +43,13 @@ class PieceSpec(NamedTuple):
 class ShardResult(NamedTuple):
     header: Header
     stats: ShardStats
-    engine: str
+    engine_state: str
     """The state of the engine that built it. Empty if the shard was there already."""
 
 
 class Chunk(NamedTuple):
     samples: list[Sample]
-    places: list[tuple[int, int]]
+    locations: list[tuple[int, int]]
     units: list[int] | None
     """In a piece's last chunk: how many lines, rows or records each of its parts has."""
     characters: int
@@ -60,7 +60,7 @@ class TokenizeTask:
     storage: str
     sentinel: str
     """A file that the driver has just written. A worker that does not see it has another disk."""
-    choice: Choice
+    selection: Selection
     unresolved_tokenizer: Path | None = None
     """The model's own `tokenizer.json` on the driver's machine, if transformers is still resolving it."""
 
@@ -75,22 +75,22 @@ class TokenizeTask:
             preload_encoders(self.unresolved_tokenizer)
 
     def __call__(self, task: PieceSpec) -> list[ShardResult]:
-        storage = reached_storage(self.storage, self.sentinel)
+        storage = open_shared_storage(self.storage, self.sentinel)
         recipe_name, left = task.recipe.name, task.limit
         chunks, position = chunks_of(task.piece, task.recipe), 0  # Nothing is read unless a shard is missing.
         results = []
         for number in count():
             name = keys.numbered(task.name, number)
             key = keys.shard_key(recipe_name, name)
-            data, shard, engine = storage.find(key), None, ""
+            data, shard, engine_state = storage.find(key), None, ""
             with suppress(DamagedShard):
                 shard = Shard.decoded(data, storage.url(key), name, tokens=False)
             if shard is None:
                 chunk, position = next(islice(chunks, number - position, None)), number + 1
-                tokenizer = _engine(self.storage, task.recipe)
-                shard, engine = tokenized(tokenizer, chunk, name, task.piece), tokenizer.state
+                engine = _engine(self.storage, task.recipe)
+                shard, engine_state = tokenized(engine, chunk, name, task.piece), engine.state
                 (storage.create if data is None else storage.put)(key, shard.encoded())
-            results.append(ShardResult(shard.header, stats_of(shard, self.choice), engine))
+            results.append(ShardResult(shard.header, stats_of(shard, self.selection), engine_state))
             left = None if left is None else left - results[-1].stats.samples
             if shard.header.units is not None or (left is not None and left <= 0):
                 break
@@ -101,21 +101,21 @@ def chunks_of(piece: Piece, recipe: keys.Recipe) -> Iterator[Chunk]:
     """Yield the samples of each of the piece's shards. There is always one, if only an empty one."""
     reader = PieceReader(piece, recipe.reader)
     samples: list[Sample] = []
-    places: list[tuple[int, int]] = []
+    locations: list[tuple[int, int]] = []
     size = 0
     for part, place, sample in reader:
         if size >= SHARD_CHARACTERS:
-            yield Chunk(samples, places, None, size)
-            samples, places, size = [], [], 0
+            yield Chunk(samples, locations, None, size)
+            samples, locations, size = [], [], 0
         samples.append(sample)
-        places.append((part, place))
+        locations.append((part, place))
         size += _SAMPLE_CHARACTERS + _characters(sample)
-    yield Chunk(samples, places, list(reader.units), size)
+    yield Chunk(samples, locations, list(reader.units), size)
 
 
 def tokenized(engine: "Engine", chunk: Chunk, name: str, piece: Piece) -> Shard:
     try:
-        return Shard.of(name, engine.tokenize(chunk.samples), chunk.places, chunk.units)
+        return Shard.of(name, engine.tokenize(chunk.samples), chunk.locations, chunk.units)
     except SampleError as error:
         raise AiosError(f"Cannot tokenize {piece.parts[0].name}: {error}") from error
 

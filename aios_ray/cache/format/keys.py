@@ -62,7 +62,7 @@ def numbered(name: str, number: int) -> str:
     return f"{name}-{number}" if number else name
 
 
-def first_of(name: str) -> str:
+def first_shard_of(name: str) -> str:
     """Return the name of the first shard of the piece that shard `name` belongs to."""
     return name.partition("-")[0]
 

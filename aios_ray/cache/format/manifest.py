@@ -51,7 +51,7 @@ class ShardEntry(msgspec.Struct, omit_defaults=True, gc=False):
     samples: int | None = None
     """How many of its samples count, if `limit` ends in it."""
     size: int = 0
-    stamp: int = 0
+    fingerprint: int = msgspec.field(name="stamp", default=0)
     """The file's fingerprint when it was known to be good. A hit reads only files whose own differs."""
 
 
@@ -78,7 +78,7 @@ class DatasetFileEntry(msgspec.Struct, frozen=True):
     """One file in the dataset's own folder, such as the statistics."""
 
     checksum: Name
-    stamp: int
+    fingerprint: int = msgspec.field(name="stamp")
 
 
 class Manifest(msgspec.Struct):
@@ -122,7 +122,7 @@ class _Versions(msgspec.Struct):
     selection_version: int = 0
 
 
-def stamp_of(entry: Entry) -> int:
+def fingerprint_of(entry: Entry) -> int:
     """Fingerprint a stored file from its size and ETag, which a listing gives without a read."""
     return zlib.crc32(f"{entry.size} {entry.etag}".encode())
 

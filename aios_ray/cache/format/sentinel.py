@@ -7,7 +7,7 @@ from aios_ray.storage import Storage, open_storage
 
 
 @lru_cache(maxsize=8)
-def reached_storage(location: str, sentinel: str) -> Storage:
+def open_shared_storage(location: str, sentinel: str) -> Storage:
     """Open the storage on a worker, and fail unless it holds the key `sentinel`."""
     storage = open_storage(location)
     if storage.head(sentinel) is None:

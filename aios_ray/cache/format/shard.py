@@ -43,14 +43,14 @@ class Shard:
     header: Header
     samples: Tokenized
     parts: NDArray[np.int64]
-    places: NDArray[np.int64]
+    positions: NDArray[np.int64]
     """Each sample's part of the piece, and its line, row or record in that part."""
 
     @classmethod
     def of(
-        cls, name: str, samples: Tokenized, places: list[tuple[int, int]], units: list[int] | None
+        cls, name: str, samples: Tokenized, positions: list[tuple[int, int]], units: list[int] | None
     ) -> "Shard":
-        located = np.array(places, np.int64).reshape(-1, 2)
+        located = np.array(positions, np.int64).reshape(-1, 2)
         # A reason's detail is left out of the digest: its wording may come from a library.
         state = xxhash.xxh3_128(
             msgspec.json.encode([name, [(n, bad.reason) for n, bad in samples.dropped.items()]])
@@ -71,7 +71,7 @@ class Shard:
         import pyarrow.parquet as pq
 
         samples = self.samples
-        drops = [samples.dropped.get(n) for n in range(len(self.places))]
+        drops = [samples.dropped.get(n) for n in range(len(self.positions))]
         table = pa.table(
             {
                 "tokens": _lists(samples.tokens, samples.lengths),
@@ -80,7 +80,7 @@ class Shard:
                 "hash": _flat(samples.hashes),
                 "flags": _flat(samples.flags),
                 "part": _flat(self.parts),
-                "place": _flat(self.places),
+                "place": _flat(self.positions),
                 "reason": _texts([drop and drop.reason for drop in drops]),
                 "detail": _texts([drop and drop.detail for drop in drops]),
             }

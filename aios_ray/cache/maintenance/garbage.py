@@ -62,7 +62,7 @@ def remove(storage: Storage, wanted: Collection[str], get_pinned: GetPinned) -> 
         return sweep.finish([] if sweep.unreadable else their_files, [])
 
 
-def collect(
+def remove_unused(
     storage: Storage,
     get_pinned: GetPinned,
     older_than: float | None = None,
@@ -131,7 +131,7 @@ class _Sweep:
     def _is_being_built(self, entry: Entry, building: set[str]) -> bool:
         if entry.key.endswith(PARTIAL_SUFFIX):
             return self.now - entry.modified < ABANDONED_SECONDS
-        return keys.first_of(entry.key.rpartition("/")[2].partition(".")[0]) in building
+        return keys.first_shard_of(entry.key.rpartition("/")[2].partition(".")[0]) in building
 
     def drop(self, key: str) -> None:
         """Mark a dataset for removal, unless a run or a build needs it."""

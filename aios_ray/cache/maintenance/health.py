@@ -14,9 +14,9 @@ from aios_ray.cache.format.manifest import (
     DatasetFileEntry,
     Manifest,
     ShardEntry,
+    fingerprint_of,
     list_files,
     manifest_key,
-    stamp_of,
 )
 from aios_ray.cache.format.shard import DamagedShard, Shard
 from aios_ray.storage import Directory, Storage, StorageError
@@ -37,12 +37,12 @@ def find_damage(
         f"{manifest.folder}/{n}": s for n, s in manifest.files.items()
     }
     expected |= manifest.shards()
-    fingerprints = {key: stamp_of(stored[key]) for key in expected if key in stored}
+    fingerprints = {key: fingerprint_of(stored[key]) for key in expected if key in stored}
     must_read = set(expected if thorough else also_read)
     suspects = [
         key
         for key, fingerprint in fingerprints.items()
-        if key in must_read or fingerprint != expected[key].stamp
+        if key in must_read or fingerprint != expected[key].fingerprint
     ]
     damage = [key for key in [*expected, manifest_key(manifest.key)] if key not in stored]
     # Only builders read the bundle, and one that is missing is made anew.

@@ -24,7 +24,7 @@ from aios_ray.cache.format.manifest import (
 )
 from aios_ray.cache.format.shard import DamagedShard
 from aios_ray.cache.maintenance.health import find_damage
-from aios_ray.cache.mixing.selection import Choice
+from aios_ray.cache.mixing.selection import Selection
 from aios_ray.cache.read.dataset import PREPARE_AGAIN, Dataset
 from aios_ray.errors import AiosError
 from aios_ray.job import Source
@@ -50,7 +50,7 @@ def repair(
     """
     console.warn(f"{_subject(storage, damage)} missing or damaged. Repairing.")
     status: dict[str, Any] = {"doing": "repairing"}
-    names = {keys.first_of(shard.name) for source in manifest.sources for shard in source.shards}
+    names = {keys.first_shard_of(shard.name) for source in manifest.sources for shard in source.shards}
     counts = ShardCounts()
     with leases.building(storage, manifest.key, manifest.tokenizer, names, status) as sentinel:
         bundle = _restore_bundle(storage, manifest, request)
@@ -60,7 +60,7 @@ def repair(
             if key in damage and checksums.checksum(data) == manifest.files[name].checksum:
                 storage.put(key, data)
         shards = manifest.shards()
-        damaged_pieces = {keys.first_of(shards[key].name) for key in damage if key in shards}
+        damaged_pieces = {keys.first_shard_of(shards[key].name) for key in damage if key in shards}
         specs = [
             spec
             for number, source in enumerate(manifest.sources)
@@ -69,7 +69,7 @@ def repair(
             )
         ]
         if bundle and specs:
-            task = TokenizeTask(storage.uri, sentinel, Choice(manifest.rule, hash_modulus=_NO_HASHES))
+            task = TokenizeTask(storage.uri, sentinel, Selection(manifest.rule, hash_modulus=_NO_HASHES))
             run_pieces(task, specs, set(), runner, counts, status)
         counts.reused = len(shards) - counts.built
         remaining = find_damage(storage, manifest, thorough=False, also_read=damage)
@@ -78,7 +78,7 @@ def repair(
         return remaining, counts
 
 
-def beyond_repair(storage: Storage, manifest: Manifest, damage: Sequence[str]) -> DamagedShard:
+def unrepairable_error(storage: Storage, manifest: Manifest, damage: Sequence[str]) -> DamagedShard:
     """Return the error for damage that `repair` left."""
     if list(damage) == [f"{manifest.folder}/{HELD_OUT}"]:
         return DamagedShard(f"{storage.url(damage[0])} is missing or damaged. {PREPARE_AGAIN}")
@@ -111,7 +111,7 @@ def _pieces_to_rebuild(
     storage: Storage, source: SourceEntry, damaged_pieces: set[str], pieces: list[Piece] | None
 ) -> list[PieceSpec]:
     """Return the source's pieces that are in `damaged_pieces`. Without `pieces`, list the source again."""
-    if damaged_pieces.isdisjoint(keys.first_of(shard.name) for shard in source.shards):
+    if damaged_pieces.isdisjoint(keys.first_shard_of(shard.name) for shard in source.shards):
         return []
     if pieces is None:
         try:

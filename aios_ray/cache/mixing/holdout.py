@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aios_ray.cache.format.shard import Shard
-from aios_ray.cache.mixing.selection import Choice, scrambled, select_rows
+from aios_ray.cache.mixing.selection import Selection, scrambled, select_rows
 
 HELD_OUT_ROW = np.dtype(
     [("source", "<u4"), ("shard", "<u4"), ("row", "<u4"), ("length", "<u4"), ("hash", "<u8")]
@@ -15,7 +15,7 @@ HeldOut = NDArray[np.void]
 
 
 def find_candidates(
-    shard: Shard, selection: Choice, count: int, seed: int, taken: NDArray[np.uint64]
+    shard: Shard, selection: Selection, count: int, seed: int, taken: NDArray[np.uint64]
 ) -> HeldOut:
     """Return the shard's `count` lowest-ranked rows, except contents that earlier sources have `taken`."""
     rows = select_rows(shard.samples, selection)

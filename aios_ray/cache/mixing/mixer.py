@@ -15,11 +15,11 @@ import numpy as np
 
 from aios_ray.cache.format import keys
 from aios_ray.cache.format.manifest import Count
-from aios_ray.cache.format.sentinel import reached_storage
+from aios_ray.cache.format.sentinel import open_shared_storage
 from aios_ray.cache.format.shard import Shard
 from aios_ray.cache.mixing import holdout
 from aios_ray.cache.mixing.holdout import HELD_OUT_ROW, HeldOut
-from aios_ray.cache.mixing.selection import Choice, Subsample, select_rows
+from aios_ray.cache.mixing.selection import Selection, Subsample, select_rows
 from aios_ray.cache.mixing.shard_stats import STATS_SECONDS, SampleLocation, ShardStats, location_of, stats_of
 from aios_ray.cache.mixing.source_shards import SourceShards
 from aios_ray.errors import AiosError
@@ -56,7 +56,7 @@ class Mixer:
     storage: Storage
     sentinel: str
     runner: TaskRunner
-    selection: Choice
+    selection: Selection
     """What applies to every shard: the length rule and, after `hold_out`, the excluded content."""
     seed: int
 
@@ -155,7 +155,7 @@ class Mixer:
 
     def _map_shards(
         self,
-        function: Callable[[Shard, Choice], T],
+        function: Callable[[Shard, Selection], T],
         source: SourceShards,
         positions: Sequence[int] | None = None,
         subsample_size: int | None = None,
@@ -177,14 +177,18 @@ class Mixer:
 
 
 def _apply_to_shard(
-    location: str, sentinel: str, function: Callable[[Shard, Choice], T], selection: Choice, spec: _ShardSpec
+    location: str,
+    sentinel: str,
+    function: Callable[[Shard, Selection], T],
+    selection: Selection,
+    spec: _ShardSpec,
 ) -> T:
-    storage = reached_storage(location, sentinel)
+    storage = open_shared_storage(location, sentinel)
     shard = Shard.decoded(storage.find(spec.key), storage.url(spec.key), spec.name, tokens=False)
     return function(shard, replace(selection, samples=spec.samples, subsample=spec.subsample))
 
 
-def _trained_tokens_by_rank(shard: Shard, selection: Choice, low: int, width: int) -> np.ndarray:
+def _trained_tokens_by_rank(shard: Shard, selection: Selection, low: int, width: int) -> np.ndarray:
     """Total the shard's trained tokens in `_BUCKETS` buckets of `width` ranks each, from rank `low`."""
     assert selection.subsample
     rows = select_rows(shard.samples, replace(selection, subsample=None))
@@ -193,6 +197,6 @@ def _trained_tokens_by_rank(shard: Shard, selection: Choice, low: int, width: in
     return np.bincount(buckets[inside], rows.trained[inside], _BUCKETS).astype(np.int64)
 
 
-def _locate_last(shard: Shard, selection: Choice, content_hash: int) -> SampleLocation:
+def _locate_last(shard: Shard, selection: Selection, content_hash: int) -> SampleLocation:
     matches = np.flatnonzero(shard.samples.hashes[: selection.samples] == content_hash)
     return location_of(shard, int(matches[-1]))

@@ -9,7 +9,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from aios_ray.cache.format.keys import SELECTION_VERSION as SELECTION_VERSION
 from aios_ray.cache.format.keys import LengthRule
 from aios_ray.tokenization.tokenized import Flag, Tokenized
 
@@ -35,7 +34,7 @@ class Subsample(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     """The rules that select rows from one shard."""
 
     rule: LengthRule
@@ -74,7 +73,7 @@ class SelectedRows:
         return replace(self, **{name: getattr(self, name)[rows] for name in arrays})
 
 
-def select_rows(shard: Tokenized, selection: Choice) -> SelectedRows:
+def select_rows(shard: Tokenized, selection: Selection) -> SelectedRows:
     """Apply the limit, the hold-out, the length rule and the subsample to a shard, in that order."""
     limit, overlong = selection.rule.max_seq_length, selection.rule.overlong
     sample_starts = np.cumsum(shard.lengths) - shard.lengths

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from aios_ray.cache.format.shard import Shard
-from aios_ray.cache.mixing.selection import Choice, select_rows
+from aios_ray.cache.mixing.selection import Selection, select_rows
 from aios_ray.tokenization.tokenized import NOTHING_TO_TRAIN, Flag
 
 SHOWN_BAD_SAMPLES = 5
@@ -56,7 +56,7 @@ class ShardStats(msgspec.Struct, frozen=True):
     """The content hashes of the rows' samples, or a share of them, for the search for duplicates."""
 
 
-def stats_of(shard: Shard, selection: Choice) -> ShardStats:
+def stats_of(shard: Shard, selection: Selection) -> ShardStats:
     samples, rows = shard.samples, select_rows(shard.samples, selection)
     count = len(samples.lengths[: selection.samples])
     dropped = {n: drop for n, drop in samples.dropped.items() if n < count}
@@ -86,4 +86,4 @@ def stats_of(shard: Shard, selection: Choice) -> ShardStats:
 
 
 def location_of(shard: Shard, sample: int) -> SampleLocation:
-    return SampleLocation(int(shard.parts[sample]), int(shard.places[sample]))
+    return SampleLocation(int(shard.parts[sample]), int(shard.positions[sample]))

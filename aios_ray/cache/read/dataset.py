@@ -16,7 +16,7 @@ from aios_ray.cache.format import checksums, keys
 from aios_ray.cache.format.manifest import HELD_OUT, TOKENIZER, Manifest, require_manifest
 from aios_ray.cache.format.shard import DamagedShard, Shard
 from aios_ray.cache.mixing.holdout import HELD_OUT_ROW, HeldOut
-from aios_ray.cache.mixing.selection import Choice, SelectedRows, Subsample, select_rows, trained_mask
+from aios_ray.cache.mixing.selection import SelectedRows, Selection, Subsample, select_rows, trained_mask
 from aios_ray.cache.mixing.shard_stats import location_of
 from aios_ray.cache.read.local_copy import read_shard
 from aios_ray.cache.read.provenance import describe_location
@@ -170,14 +170,14 @@ class Dataset:
         held_out = self._held_out
         if self.split == "eval":
             in_shard = (held_out["source"] == segment.source) & (held_out["shard"] == segment.shard)
-            rows = select_rows(shard.samples, Choice(self.manifest.rule, samples))
+            rows = select_rows(shard.samples, Selection(self.manifest.rule, samples))
             return shard, rows.subset(held_out["row"][in_shard])
         before, size = self._partial_passes[segment.source]
         subsample = None
         if not segment.whole:
             subsample = Subsample(self.manifest.seed, before[-1], size, before[segment.shard])
         return shard, select_rows(
-            shard.samples, Choice(self.manifest.rule, samples, held_out["hash"], subsample)
+            shard.samples, Selection(self.manifest.rule, samples, held_out["hash"], subsample)
         )
 
 

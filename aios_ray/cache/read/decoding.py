@@ -10,7 +10,7 @@ from aios_ray.cache.read.dataset import Dataset
 from aios_ray.cache.read.rows import NOT_TRAINED
 
 
-def marked_row(dataset: Dataset, row: int) -> list[tuple[str, bool]]:
+def decode_row(dataset: Dataset, row: int) -> list[tuple[str, bool]]:
     """Return the text of each of the row's tokens, and whether it is trained.
 
     A token that holds only the start of a character has no text; the one that completes it has it all.

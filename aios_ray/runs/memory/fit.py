@@ -22,7 +22,7 @@ class RetryWithLessMemory(Interruption):
     """Memory ran out, and the next attempt will take less."""
 
 
-def on_gpus(
+def gpu_workload(
     shape: ModelShape, job: Job, max_seq_length: int, steps: int, gpu_bytes: int | None = None
 ) -> Workload:
     """Return the job's workload on `train.workers` GPUs, which are H100s unless more is known."""
@@ -32,14 +32,14 @@ def on_gpus(
     return Workload(shape, job, max_seq_length, train.workers, gpu_bytes, compiled)
 
 
-def needed(workload: Workload) -> MemoryEstimate:
+def estimate_memory(workload: Workload) -> MemoryEstimate:
     """Return the memory estimate for the settings that training would choose."""
     return workload.estimate(tuning.fastest_that_fits(workload))
 
 
 def check_fit(workload: Workload) -> None:
     """Refuse what cannot fit, and warn of what probably will not."""
-    job, need = workload.job, needed(workload)
+    job, need = workload.job, estimate_memory(workload)
     has = f"a GPU has {console.size(workload.device_bytes)} (set train.gpu_memory_gb if yours differ)"
     if need.state_bytes > workload.device_bytes:
         ways = [] if job.model and job.model.lora else ["model.lora.rank=16"]

@@ -10,7 +10,7 @@ import jinja2
 from aios_ray import console
 from aios_ray.cache.build.statistics import warnings_of
 from aios_ray.cache.read.dataset import Dataset
-from aios_ray.cache.read.decoding import marked_row
+from aios_ray.cache.read.decoding import decode_row
 from aios_ray.runs.history import Attempt, read_history
 from aios_ray.runs.maintenance import overview
 from aios_ray.runs.metrics import Metrics, read_metrics
@@ -96,7 +96,7 @@ def _rows(dataset: Dataset) -> list[dict[str, Any]]:
     spread = [len(dataset) * n // _SHOWN_ROWS for n in range(_SHOWN_ROWS)]
     shown = []
     for row in sorted(list(dict.fromkeys([*sorted(firsts.values()), *spread]))[:_SHOWN_ROWS]):
-        tokens = marked_row(dataset, row)
+        tokens = decode_row(dataset, row)
         spans = groupby(tokens[:_SHOWN_TOKENS], key=lambda token: token[1])
         shown.append(
             {

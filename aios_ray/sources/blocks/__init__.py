@@ -1,7 +1,7 @@
 """The block layout of a directory dataset: `raw/`, `block_N/samples.txt` and `dataset_info.json`.
 
 It is the layout of AI-OS, an open-source project whose dataset preprocessor this replaces. `scan` finds out
-whether a directory needs blocks, and `making` makes them: `convert` turns raw files into lines, `writer` cuts
+whether a directory needs blocks, and `build` makes them: `convert` turns raw files into lines, `writer` cuts
 those into blocks, and `journal` puts them in place atomically. `origin` leads from a block's line back to its
 raw file.
 """

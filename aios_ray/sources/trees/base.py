@@ -11,7 +11,7 @@ from aios_ray.sources import names
 from aios_ray.sources.file_formats import NAMED_FORMATS
 from aios_ray.sources.files import File, LocalFile
 from aios_ray.sources.formats import documents, locating_errors, streams
-from aios_ray.sources.memory import MetadataCache, remembering
+from aios_ray.sources.metadata_cache import MetadataCache, open_metadata_cache
 from aios_ray.sources.pieces import PIECE_BYTES, Part
 
 _STORAGE_FOLDERS = ("shards", "datasets", "tokenizers", "runs", "leases", "uploads", "logs", "open_instruct")
@@ -35,7 +35,7 @@ class Tree(ABC):
 
     def files(self, keys: Sequence[str], format: str | None = None) -> list[File]:
         """Describe the files `keys`. `format` overrides what their names imply."""
-        with remembering() as cache:
+        with open_metadata_cache() as cache:
             return [
                 _with_json_format(self.file(key, self._format(key, format), cache), cache) for key in keys
             ]
@@ -44,7 +44,7 @@ class Tree(ABC):
         """Return the content of a small file that describes the data, or nothing if there is no such file."""
         if key not in self.keys:
             return b""
-        with remembering() as cache:
+        with open_metadata_cache() as cache:
             return self.file(key, "text", cache).head(_METADATA_BYTES)
 
     def json(self, key: str) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from aios_ray.sources import names
 from aios_ray.sources.files import BucketFile, File
-from aios_ray.sources.memory import MetadataCache
+from aios_ray.sources.metadata_cache import MetadataCache
 from aios_ray.sources.trees.base import Tree, storage_prefixes
 from aios_ray.storage import Entry, open_storage
 

@@ -16,7 +16,7 @@ from aios_ray import console
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.sources import names
 from aios_ray.sources.files import File
-from aios_ray.sources.memory import MetadataCache, remembering
+from aios_ray.sources.metadata_cache import MetadataCache, open_metadata_cache
 from aios_ray.sources.trees.base import Tree
 
 _ADDRESS = re.compile(
@@ -75,7 +75,7 @@ class HubTree(Tree):
         self.uri = f"hf://datasets/{repo}"
         self._repo = repo
         self._api = f"{constants.ENDPOINT}/api/datasets/{repo}"
-        with remembering() as cache:
+        with open_metadata_cache() as cache:
             self.commit = self._resolve(revision, cache)
             listing = cache.get_or_compute(f"tree {self._api} {revision}", self.commit, self._list)
             # Only now, so that a revision is never cached at a commit whose files are not.
@@ -96,7 +96,7 @@ class HubTree(Tree):
         if key not in self._blobs:
             return b""
         fetch = super().read_metadata
-        with remembering() as cache:
+        with open_metadata_cache() as cache:
             return bytes.fromhex(
                 cache.get_or_compute(f"notes {self._blobs[key][1]}", "", lambda: fetch(key).hex())
             )

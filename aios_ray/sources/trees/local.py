@@ -9,7 +9,7 @@ from pathlib import Path
 from aios_ray.errors import AiosError
 from aios_ray.sources import names
 from aios_ray.sources.files import File, local_file
-from aios_ray.sources.memory import MetadataCache
+from aios_ray.sources.metadata_cache import MetadataCache
 from aios_ray.sources.trees.base import Tree, storage_prefixes
 from aios_ray.storage import is_uri
 

@@ -32,7 +32,7 @@ skeletons of a few fixed conversations, once for each template. That gives the t
 *header* that opens an assistant turn, and the *end marker* that closes it.
 
     >>> learned = style.learn_style(chatml)
-    >>> learned.header.search(text)[0], learned.closer
+    >>> learned.header.search(text)[0], learned.end_marker
     ('<|im_start|>assistant\n', '<|im_end|>\n')
 
 3. boundaries.py applies the style to the literals around each answer. What belongs to the span is its
@@ -65,7 +65,8 @@ If not, or if the row has tools, the row goes through those stages itself.
 6. labels.py is the entry point. It keeps the spans that `train_on` and each message's `weight` select, and
 returns each as its start, its end, and the end of the generation prompt. The encoders turn them into tokens.
 
-    >>> labels.Labeller(chatml, "assistant", special_tokens=[], fast=True).label(Conversation(messages)).cuts
+    >>> labeller = labels.Labeller(chatml, "assistant", special_tokens=[], fast=True)
+    >>> labeller.label(Conversation(messages)).span_offsets
     [54, 66, 54]
 
 Some templates rewrite earlier turns: Qwen3's removes the reasoning of all answers before the last question.

@@ -125,7 +125,7 @@ class _LiteralSplitter:
         literal = self.skeleton.literals[last + 1]
         if message == len(self.messages) - 1 and last == len(self.skeleton.placeholders) - 1:
             return self._without_epilogue(literal)
-        end_marker, last_end_marker = self.style.closer, self.style.last_closer
+        end_marker, last_end_marker = self.style.end_marker, self.style.last_end_marker
         suffix = max(common_prefix(literal, end_marker), common_prefix(literal, last_end_marker), key=len)
         in_call = self.skeleton.placeholders[last].kind == TOOL_CALL
         if not in_call and self.messages[message].keys() <= _PLAIN_FIELDS:

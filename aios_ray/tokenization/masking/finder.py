@@ -10,7 +10,7 @@ from functools import lru_cache
 from aios_ray.sources.samples import Conversation
 from aios_ray.tokenization.masking.alignment import CACHED_SHAPES, MAX_CACHED_MESSAGES, AlignedText, Aligner
 from aios_ray.tokenization.masking.shapes import AlignedSkeleton, Shape, placeholder_messages, split_shape
-from aios_ray.tokenization.templates.template import Refusal, Template
+from aios_ray.tokenization.templates.template import Template, TemplateRenderError
 
 
 class SpanFinder:
@@ -24,7 +24,7 @@ class SpanFinder:
     def find(self, conversation: Conversation) -> AlignedText | None:
         """Return the conversation's text and spans, or None if the spans cannot be established.
 
-        Raise `Refusal` if the template does not render the conversation.
+        Raise `TemplateRenderError` if the template does not render the conversation.
         """
         messages, tools = conversation
         predicted = None
@@ -45,6 +45,6 @@ class SpanFinder:
         conversation = Conversation(messages)
         try:
             aligned = self._aligner(False).align(conversation, self.template.render(conversation))
-        except Refusal:
+        except TemplateRenderError:
             return None
         return AlignedSkeleton(aligned, content_count) if aligned else None

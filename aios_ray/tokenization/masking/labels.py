@@ -9,7 +9,7 @@ from aios_ray.job.data import TrainOn
 from aios_ray.sources.samples import Bad, Conversation, Message, Sample
 from aios_ray.tokenization.masking.alignment import AlignedText
 from aios_ray.tokenization.masking.finder import SpanFinder
-from aios_ray.tokenization.templates.template import Refusal, Template, reasoning_of
+from aios_ray.tokenization.templates.template import Template, TemplateRenderError, reasoning_of
 from aios_ray.tokenization.tokenized import (
     NO_ASSISTANT_TURN,
     NOTHING_TO_TRAIN,
@@ -20,11 +20,11 @@ from aios_ray.tokenization.tokenized import (
 )
 
 
-class Labelled(msgspec.Struct, frozen=True, gc=False):
+class LabelledText(msgspec.Struct, frozen=True, gc=False):
     """A sample's text, and the characters of it that are trained."""
 
     text: str
-    cuts: list[int]
+    span_offsets: list[int]
     """Three offsets for each trained span: its start, its end, and the generation prompt's end or 0."""
     flags: int
     """The `Flag` bits, which the audit reports."""
@@ -40,22 +40,22 @@ class Labeller:
         self._train_on = train_on
         self._special = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
 
-    def label(self, sample: Sample) -> Labelled | Bad:
+    def label(self, sample: Sample) -> LabelledText | Bad:
         """Return the sample's text and trained spans, or the reason why it is dropped."""
         if isinstance(sample, Conversation):
             try:
                 return self._label_conversation(sample)
-            except Refusal as refusal:
+            except TemplateRenderError as refusal:
                 return Bad(REFUSED, " ".join(str(refusal).split())[:300])
         if isinstance(sample, Bad):
             return sample
         if not sample.strip():
             return Bad(NOTHING_TO_TRAIN, "the text is empty")
-        return Labelled(
+        return LabelledText(
             sample, [], Flag.TEXT | Flag.SPECIAL_TOKEN if self._special.search(sample) else Flag.TEXT
         )
 
-    def _label_conversation(self, conversation: Conversation) -> Labelled | Bad:
+    def _label_conversation(self, conversation: Conversation) -> LabelledText | Bad:
         if self.finder is None:
             raise SampleError(
                 "it holds conversations, but the tokenizer has no chat template. "
@@ -72,7 +72,7 @@ class Labeller:
                     trained.add(index)
         if self._train_on == "all" and len(trained) == len(answers):
             text = self.finder.template.render(conversation)
-            return Labelled(text, [0, len(text), 0], flags) if text else Bad(NOTHING_TO_TRAIN)
+            return LabelledText(text, [0, len(text), 0], flags) if text else Bad(NOTHING_TO_TRAIN)
         if not answers:
             roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
             return Bad(NO_ASSISTANT_TURN, f"its roles are: {roles[:100]}")
@@ -82,21 +82,21 @@ class Labeller:
             return Bad(TURNS_NOT_FOUND, "the template's text does not show where the answers are")
         if self._train_on == "last_assistant":
             trained &= {answers[-1]}
-        cuts = self._cuts(aligned, trained)
-        if not cuts:
+        span_offsets = self._cuts(aligned, trained)
+        if not span_offsets:
             return Bad(NOTHING_TO_TRAIN, "its answers are empty or have weight 0")
-        return Labelled(aligned.text, cuts, flags | _audit_flags(aligned, messages, trained))
+        return LabelledText(aligned.text, span_offsets, flags | _audit_flags(aligned, messages, trained))
 
     def _cuts(self, aligned: AlignedText, trained: set[int]) -> list[int]:
         if self._train_on == "all":
             skipped = [span for span in aligned.spans if span.message not in trained]
             starts, ends = [0, *(s.end for s in skipped)], [*(s.start for s in skipped), len(aligned.text)]
             return [cut for a, b in zip(starts, ends, strict=True) if a < b for cut in (a, b, 0)]
-        cuts: list[int] = []
+        span_offsets: list[int] = []
         for span in aligned.spans:
             if span.message in trained and span.start < span.end:
-                cuts += span.start, span.end, span.prompt_end
-        return cuts
+                span_offsets += span.start, span.end, span.prompt_end
+        return span_offsets
 
 
 def _audit_flags(aligned: AlignedText, messages: list[Message], trained: set[int]) -> int:

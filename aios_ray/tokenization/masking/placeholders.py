@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from aios_ray.sources.samples import Conversation, Message
-from aios_ray.tokenization.templates.template import REASONING_FIELDS, Refusal, Template
+from aios_ray.tokenization.templates.template import REASONING_FIELDS, Template, TemplateRenderError
 
 CONTENT, TOOL_CALL, REASONING = "c", "f", "r"
 
@@ -65,7 +65,7 @@ def render_skeleton(
     """
     try:
         parts = PLACEHOLDER.split(template.render(Conversation(messages, tools), prompt))
-    except Refusal:
+    except TemplateRenderError:
         return None
     found = zip(parts[1::3], parts[2::3], strict=True)
     return Skeleton([Placeholder(int(index), kind.lower()) for index, kind in found], parts[::3])

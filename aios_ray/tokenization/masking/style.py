@@ -29,9 +29,9 @@ class Style:
     """What the generation prompt adds to the header, such as `<think>`. It is header too, where it stands."""
     has_prompt: bool = False
     """Whether the template writes a generation prompt when asked for one."""
-    closer: str = ""
+    end_marker: str = ""
     """The end marker of an assistant turn that a user's turn follows."""
-    last_closer: str = ""
+    last_end_marker: str = ""
     """The end marker of an assistant turn that ends the conversation."""
     epilogue: str = ""
     """What the template writes at the very end, whoever spoke last. It is part of no end marker."""
@@ -105,8 +105,8 @@ def learn_style(template: Template, with_tools: bool = False) -> Style:
         header=pattern_of(header) if header.strip() and not is_ambiguous else None,
         prompt_tail=prompt[len(before_answer) :] if has_prompt and not is_ambiguous else "",
         has_prompt=has_prompt,
-        closer=end_marker,
-        last_closer=last_end_marker.removesuffix(epilogue),
+        end_marker=end_marker,
+        last_end_marker=last_end_marker.removesuffix(epilogue),
         epilogue=epilogue,
         renders_calls=tool_round is not None and any(p.kind == TOOL_CALL for p in tool_round.placeholders),
     )

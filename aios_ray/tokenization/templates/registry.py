@@ -60,7 +60,7 @@ _ONLY_IN_OPEN_INSTRUCT = frozenset(
 )
 
 
-def chosen_template(choice: str, tokenizer_name: str) -> tuple[str | None, str]:
+def resolve_template(choice: str, tokenizer_name: str) -> tuple[str | None, str]:
     """Return the template's text, or None for the tokenizer's own, and where it comes from."""
     if choice == TOKENIZER_DEFAULT:
         return None, f"tokenizer:{tokenizer_name}"

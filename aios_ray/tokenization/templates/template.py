@@ -24,7 +24,7 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
-class Refusal(Exception):
+class TemplateRenderError(Exception):
     """The template does not render this conversation. The message is the template's own reason."""
 
 
@@ -58,11 +58,11 @@ class Template:
     def _renders(self, conversation: Conversation) -> bool:
         try:
             self.render(conversation)
-        except Refusal:
+        except TemplateRenderError:
             return False
         return True
 
-    def as_taken(self, messages: list[Message]) -> list[Message]:
+    def convert_tool_arguments(self, messages: list[Message]) -> list[Message]:
         """Return `messages` with the arguments of tool calls in the form that this template takes."""
         if not self._arguments_as_text:
             return messages
@@ -79,15 +79,17 @@ class Template:
         try:
             return bounded_text(
                 self._reference.generate(
-                    messages=list(map(_with_reasoning_aliases, self.as_taken(conversation.messages))),
+                    messages=list(
+                        map(_with_reasoning_aliases, self.convert_tool_arguments(conversation.messages))
+                    ),
                     tools=conversation.tools,
                     add_generation_prompt=prompt,
                 )
             )
-        except (Refusal, AiosError, MemoryError):
+        except (TemplateRenderError, AiosError, MemoryError):
             raise
         except Exception as error:  # A template is a program, and can fail in any way on an odd sample.
-            raise Refusal(f"{type(error).__name__}: {error}") from error
+            raise TemplateRenderError(f"{type(error).__name__}: {error}") from error
 
     def fast_renderer(self) -> Callable[[list[Message]], str | None] | None:
         """Return a function that renders messages in minijinja, or None if the template does not compile.
@@ -111,7 +113,7 @@ class Template:
         def render(messages: list[Message]) -> str | None:
             try:
                 return engine.render_template("chat", messages=list(map(_with_reasoning_aliases, messages)))
-            except (minijinja.TemplateError, Refusal, TypeError):
+            except (minijinja.TemplateError, TemplateRenderError, TypeError):
                 return None
 
         return render
@@ -134,4 +136,4 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse(reason: object) -> NoReturn:
-    raise Refusal(str(reason))
+    raise TemplateRenderError(str(reason))

@@ -6,6 +6,7 @@ So the bundle holds what transformers really runs, and is held to `apply_chat_te
 
 import gc
 import importlib.util
+import json
 import os
 import pickle
 import re
@@ -25,7 +26,7 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.tasks import worker_environment
 from aios_ray.tokenization.masking.style import learn_style
 from aios_ray.tokenization.templates import probes
-from aios_ray.tokenization.templates.template import Refusal, Template
+from aios_ray.tokenization.templates.template import Template, TemplateRenderError
 from aios_ray.tokenization.tokenizer.bundle import Bundle, Facts
 from aios_ray.tokenization.tokenizer.slots import promote
 from aios_ray.tokenization.tokenizer.spec import TokenizerSpec, text_digest
@@ -156,7 +157,7 @@ def _load(spec: TokenizerSpec) -> Any:
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
     except Exception as error:
-        if "trust_remote_code" in str(error):
+        if isinstance(error, ValueError) and not spec.trust_remote_code and _names_own_code(spec.folder):
             raise AiosError(
                 f"The tokenizer of {spec.name} comes with code of its own. "
                 "If you trust that code, set model.trust_remote_code to true."
@@ -174,6 +175,15 @@ def _load(spec: TokenizerSpec) -> Any:
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
+
+
+def _names_own_code(folder: Path) -> bool:
+    """Tell whether the tokenizer's or the model's configuration maps a class to code in the folder."""
+    for name in ("tokenizer_config.json", "config.json"):
+        with suppress(OSError, ValueError, AttributeError):
+            if json.loads((folder / name).read_bytes()).get("auto_map"):
+                return True
+    return False
 
 
 def _one_template(templates: str | dict[str, str] | None) -> str | None:
@@ -204,7 +214,7 @@ def _as_trained(template: str, special_tokens: dict[str, Any], spec: TokenizerSp
 def _with_bos(template: str, variables: dict[str, Any]) -> str:
     probe, has_bos = Template(template, variables), set()
     for conversation in probes.CONVERSATIONS:
-        with suppress(Refusal):
+        with suppress(TemplateRenderError):
             has_bos.add(probe.render(conversation).startswith(variables["bos_token"]))
     if has_bos == {True}:
         return template
@@ -224,10 +234,11 @@ def _end_markers(tokenizer: Any, template: Template) -> list[int]:
     """Return the first special token of each text that ends a turn. Generation should stop there."""
     style = learn_style(template)
     special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-    closers = (
-        tokenizer.encode(closer, add_special_tokens=False) for closer in (style.last_closer, style.closer)
+    end_markers = (
+        tokenizer.encode(end_marker, add_special_tokens=False)
+        for end_marker in (style.last_end_marker, style.end_marker)
     )
-    firsts = (next((token for token in closer if token in special), None) for closer in closers)
+    firsts = (next((token for token in end_marker if token in special), None) for end_marker in end_markers)
     return list(dict.fromkeys(token for token in firsts if token is not None))
 
 
@@ -245,10 +256,10 @@ def _renders_alike(tokenizer: Any, text: str | None, variables: dict[str, Any]) 
         return True
     ours = Template(text, variables, datetime.now())
     for conversation in probes.CONVERSATIONS:
-        with suppress(Refusal):
+        with suppress(TemplateRenderError):
             rendered = ours.render(conversation)
             expected = tokenizer.apply_chat_template(
-                ours.as_taken(conversation.messages), tools=conversation.tools, tokenize=False
+                ours.convert_tool_arguments(conversation.messages), tools=conversation.tools, tokenize=False
             )
             # transformers reads the clock, which has moved on.
             if rendered != expected and not ("strftime_now" in text and _differ_in_time(rendered, expected)):

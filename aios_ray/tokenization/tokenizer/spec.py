@@ -8,7 +8,7 @@ from pathlib import Path
 from aios_ray import pretrained
 from aios_ray.errors import AiosError
 from aios_ray.job import TokenizerSettings
-from aios_ray.tokenization.templates.registry import chosen_template
+from aios_ray.tokenization.templates.registry import resolve_template
 
 BUNDLE_FORMAT = 1
 
@@ -46,7 +46,7 @@ class TokenizerSpec:
 def find_tokenizer(
     name: str, revision: str, settings: TokenizerSettings, trust_remote_code: bool = False
 ) -> TokenizerSpec:
-    template, template_source = chosen_template(settings.chat_template, name)
+    template, template_source = resolve_template(settings.chat_template, name)
     patterns = (*TOKENIZER_FILES, "*.py") if trust_remote_code else TOKENIZER_FILES
     folder = pretrained.fetch(name, revision, (*patterns, "config.json")).folder
     paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from aios_ray.errors import AiosError
 from aios_ray.runs import checkpoints
-from aios_ray.runs.checkpoints import CheckpointFile, Marker, Slice
+from aios_ray.runs.checkpoints import CheckpointFile, CheckpointMarker, Slice
 from aios_ray.runs.run import DamagedRecord, Run
 from aios_ray.training.checkpoint.files import as_tensor, tensors_in
 from aios_ray.training.checkpoint.shards import LocalShard, Replicas, Tensors, local_shard
@@ -73,7 +73,7 @@ def resume(run: Run, dist_context: DistributedContext, state: Tensors, note: Cal
     return 0
 
 
-def _load_own_files(run: Run, marker: Marker, shards: dict[str, LocalShard]) -> None:
+def _load_own_files(run: Run, marker: CheckpointMarker, shards: dict[str, LocalShard]) -> None:
     """Fill in the rows that this rank reads from the storage. Those that its replicas read are zeroed."""
     stored_shapes = {tensor.name: tensor.shape for tensor in marker.tensors}
     if stored_shapes != {name: list(shard.tensor.shape) for name, shard in shards.items()}:
@@ -95,7 +95,7 @@ def _load_own_files(run: Run, marker: Marker, shards: dict[str, LocalShard]) -> 
             shard.view(rows.start, rows.stop).copy_(source, non_blocking=True)
 
 
-def _own_slices(marker: Marker, shards: Sequence[LocalShard]) -> dict[str, list[Slice]]:
+def _own_slices(marker: CheckpointMarker, shards: Sequence[LocalShard]) -> dict[str, list[Slice]]:
     """Return the slices that this rank reads, by the name of their file.
 
     A file can only be verified whole, so replicas take turns at the files that they all need.
@@ -129,7 +129,7 @@ def _overlap(stored_slice: Slice, shard: LocalShard) -> range:
 
 
 def _read(
-    run: Run, marker: Marker, files: Sequence[CheckpointFile]
+    run: Run, marker: CheckpointMarker, files: Sequence[CheckpointFile]
 ) -> Iterator[tuple[CheckpointFile, Tensors]]:
     contents = in_parallel(partial(checkpoints.read_file, run, marker.step), files)
     for file, content in zip(files, contents, strict=True):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from aios_ray.runs import checkpoints
-from aios_ray.runs.checkpoints import CheckpointFile, Marker, StoredTensor
+from aios_ray.runs.checkpoints import CheckpointFile, CheckpointMarker, StoredTensor
 from aios_ray.runs.worker_spec import WorkerSpec
 from aios_ray.training.checkpoint.files import FileLayout, lay_out_files, tensors_in
 from aios_ray.training.checkpoint.shards import Tensors, local_shard
@@ -82,7 +82,9 @@ class CheckpointSaver:
             if written:
                 self._before_commit()
                 files = [file for of_one_rank in written for file in of_one_rank]
-                marker = Marker(step, train.seed, worker_spec.attempt, self._precision, self._tensors, files)
+                marker = CheckpointMarker(
+                    step, train.seed, worker_spec.attempt, self._precision, self._tensors, files
+                )
                 checkpoints.commit(worker_spec.run, marker, train.keep_checkpoints, worker_spec.check_writer)
         except Exception as error:
             self._failure = error

@@ -32,7 +32,7 @@ class LogProbModel(nn.Module):
         self.output_layer = ChunkedOutputLayer(model, precision, logits_per_chunk, self.compiler)
         self.chunked_loss = False
         """Whether `output_layer` makes the logits, in place of the model itself."""
-        self.packs = False
+        self.packed = False
         """Whether the model is told positions, as it must be if rows share a line."""
         self.kernel = SDPA_BY_ROW
         model.get_input_embeddings().register_forward_hook(_require_gradient)
@@ -52,7 +52,7 @@ class LogProbModel(nn.Module):
                 micro_batch.targets,
             )
         )
-        extra: dict[str, Any] = {"position_ids": position_ids} if self.packs else {}
+        extra: dict[str, Any] = {"position_ids": position_ids} if self.packed else {}
         if self.attends_by_row:
             extra |= row_arguments(micro_batch.lengths, self.kernel, self.device)
         labelled = []

@@ -23,7 +23,7 @@ from aios_ray.training.fast_paths.workload import (
     memory_limit,
     recomputable_layers,
 )
-from aios_ray.training.meter import cost_of
+from aios_ray.training.meter import flop_counter_of
 from aios_ray.training.parallel.parallelize import ParallelModel
 
 
@@ -35,7 +35,7 @@ class PathChooser:
     ) -> None:
         self._parallel, self._model = parallel, parallel.log_probs
         self._job, self._run, self._data, self._note = job, run, data, note
-        self._batching = MicroBatching(0, flop_counter=cost_of(self._model.model))
+        self._batching = MicroBatching(0, flop_counter=flop_counter_of(self._model.model))
 
     def choose(self, shape: ModelShape, on_path: Callable[[ComputePath], None]) -> MicroBatching:
         """Return how to cut batches. `on_path` hears each path before it is tried, and last the choice."""
@@ -48,7 +48,7 @@ class PathChooser:
                 [f"In {model.config.model_type}, a long row changes the others, so each runs alone."]
             )
             self._batching = replace(self._batching, rows="alone")
-        elif not model.packs:
+        elif not model.packed:
             self._batching = replace(self._batching, rows="padded")
         packed = self._batching.rows == "packed"
 

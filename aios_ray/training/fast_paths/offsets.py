@@ -48,11 +48,11 @@ class OffsetCheck:
         """Return whether a row changes when its micro-batch also holds the longest row's last position."""
         line = self._copies(self._length + 1)
         line.position_ids[0, -1] = self._longest_row - 1
-        packs, self._model.packs = self._model.packs, True
+        was_packed, self._model.packed = self._model.packed, True
         try:
             return self._first_change(line) is not None
         finally:
-            self._model.packs = packs
+            self._model.packed = was_packed
 
     def longest_safe_line(self, tokens: int) -> int:
         """Return `tokens`, or else the offset in a line that long from which a row is changed."""

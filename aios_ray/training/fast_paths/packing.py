@@ -30,7 +30,7 @@ def try_packing(parallel: ParallelModel, longest_row: int) -> Iterator[str]:
     if not model.chunked_loss:
         yield "This model shapes its logits in its own way, so they are not chunked."
 
-    model.packs, stock = True, model.config._attn_implementation
+    model.packed, stock = True, model.config._attn_implementation
     calls = _calls_by_row(parallel, packed, longest_row)
     if not dist_context.any(not calls):
         messages = list(choose_kernel(parallel, calls, longest_row))
@@ -39,8 +39,8 @@ def try_packing(parallel: ParallelModel, longest_row: int) -> Iterator[str]:
             return
     if model.attends_by_row:
         model.model.set_attn_implementation(stock)
-    model.packs = _isolates(parallel, packed, reference)
-    if model.packs:
+    model.packed = _isolates(parallel, packed, reference)
+    if model.packed:
         yield f"This model needs its own attention ({stock}), which is slower on long sequences."
     else:
         yield (

@@ -108,7 +108,7 @@ def bind_to_interface(address: str, *backends: str) -> None:
                 os.environ.setdefault(f"{backend}_SOCKET_IFNAME", name)
 
 
-def join(
+def init_distributed(
     device: torch.device, timeout_seconds: float, store: dist.Store, rank: int, world_size: int
 ) -> DistributedContext:
     """Join the default process group. A collective that takes over `timeout_seconds` fails."""

@@ -14,7 +14,12 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from aios_ray.training.parallel.context import DistributedContext, bind_to_interface, join, select_device
+from aios_ray.training.parallel.context import (
+    DistributedContext,
+    bind_to_interface,
+    init_distributed,
+    select_device,
+)
 
 T = TypeVar("T")
 
@@ -50,7 +55,7 @@ def under_torchrun(device_type: str, timeout_seconds: float) -> Iterator[Torchru
         store = dist.PrefixStore(f"aios/start/{start}", torchrun_store)
         on_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
         bind_to_interface("127.0.0.1" if on_one_node else _reachable_address(store, rank, world_size), "GLOO")
-        dist_context = join(device, timeout_seconds, store, rank, world_size)
+        dist_context = init_distributed(device, timeout_seconds, store, rank, world_size)
     restarted = start > 1 or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     long_timeout_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
     yield TorchrunGroup(dist_context, began if restarted else None, long_timeout_group)

@@ -55,8 +55,8 @@ ENTER_BY_THE_CONTENT_THAT_THEY_NAME = {
 
 
 def test_every_setting_declares_whether_it_enters_the_key():
-    places = {place for place, _ in settings_of()}
-    names = {dotted(p) for p in places if not any(other[: len(p)] == p != other for other in places)}
+    positions = {place for place, _ in settings_of()}
+    names = {dotted(p) for p in positions if not any(other[: len(p)] == p != other for other in positions)}
     declared = {*NEW_SHARDS, *NEW_DATASET, *NOTHING_NEW, *ENTER_BY_THE_CONTENT_THAT_THEY_NAME}
     assert {name for name in names - declared if not name.startswith(NEVER_READ_BY_THE_CACHE)} == set()
     assert declared <= names

@@ -12,7 +12,7 @@ def test_a_shard_reads_back_as_it_was_written(samples):
     shard = Shard.of("name", written, [(0, n + 1) for n in range(len(samples))], [len(samples)])
     read = Shard.decoded(shard.encoded(), "url", "name", shard.header.digest)
     np.testing.assert_equal(vars(read.samples), vars(written))
-    assert (read.header, read.places.tolist()) == (shard.header, list(range(1, len(samples) + 1)))
+    assert (read.header, read.positions.tolist()) == (shard.header, list(range(1, len(samples) + 1)))
 
 
 def test_every_flipped_bit_and_every_cut_is_noticed():

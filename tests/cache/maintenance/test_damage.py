@@ -56,8 +56,8 @@ def test_a_new_dataset_does_not_adopt_a_damaged_shard(lab):
 
 
 def test_damage_that_keeps_the_fingerprint_is_found_by_reading(lab, monkeypatch):
-    monkeypatch.setattr("aios_ray.cache.maintenance.health.stamp_of", lambda entry: 0)
-    monkeypatch.setattr("aios_ray.cache.build.builder.stamp_of", lambda entry: 0)
+    monkeypatch.setattr("aios_ray.cache.maintenance.health.fingerprint_of", lambda entry: 0)
+    monkeypatch.setattr("aios_ray.cache.build.builder.fingerprint_of", lambda entry: 0)
     lab.write_files()
     rows = lab.rows()
     lab.flip_bit(lab.keys("shards")[0])

@@ -27,7 +27,7 @@ FOREIGN = [
 
 
 def gc(lab, pinned=None, **options):
-    return garbage.collect(lab.storage, lambda: pinned or {}, **options)
+    return garbage.remove_unused(lab.storage, lambda: pinned or {}, **options)
 
 
 def test_rm_keeps_shared_shards(any_lab):
@@ -117,7 +117,7 @@ def test_a_build_waits_for_a_gc_that_has_already_listed_the_cache(lab):
         return {}
 
     with ThreadPoolExecutor() as pool:
-        removal = pool.submit(garbage.collect, lab.storage, pinned_once_a_builder_waits)
+        removal = pool.submit(garbage.remove_unused, lab.storage, pinned_once_a_builder_waits)
         looked.wait()
         prepared = lab.prepare()
     assert (removal.result().shards, prepared.shards_built, len(list(prepared.dataset))) == (3, 3, 60)

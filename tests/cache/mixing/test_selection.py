@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aios_ray.cache.format.keys import LengthRule
-from aios_ray.cache.mixing.selection import Choice, select_rows, shuffled, trained_mask
+from aios_ray.cache.mixing.selection import Selection, select_rows, shuffled, trained_mask
 from tests.cache.samples import SAMPLES, tokenized
 
 
@@ -21,7 +21,9 @@ def test_the_length_rule_agrees_with_a_plain_loop(samples, length, overlong, lim
             parts = [pairs[n : n + length] for n in offsets]
             expected += [row for row in parts if any(trained for _, trained in row)]
 
-    rows = select_rows(shard, Choice(LengthRule(length, overlong), limit, excluded=np.array([3], np.uint64)))
+    rows = select_rows(
+        shard, Selection(LengthRule(length, overlong), limit, excluded=np.array([3], np.uint64))
+    )
     trained = trained_mask(shard)
     found = [
         [(n, trained[n]) for n in range(s, s + size)]

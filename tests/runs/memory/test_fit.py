@@ -8,7 +8,7 @@ from aios_ray.errors import UsageError
 from aios_ray.job import load_job
 from aios_ray.runs.base_model import ModelOrigin, shape_of
 from aios_ray.runs.memory.estimate import MemorySettings
-from aios_ray.runs.memory.fit import check_fit, fewest_workers, needed, on_gpus
+from aios_ray.runs.memory.fit import check_fit, estimate_memory, fewest_workers, gpu_workload
 from aios_ray.runs.memory.tuning import fastest_that_fits, fits
 
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "tie_word_embeddings": False}
@@ -52,7 +52,7 @@ def test_parameters_are_estimated_from_the_config(tmp_path, family):
 def workload(job_file, tmp_path):
     def make(config, *overrides, length=4096, steps=1000):
         job = load_job(job_file, ["train.global_batch_sequences=32", *overrides])
-        return on_gpus(shape(tmp_path, config), job, length, steps)
+        return gpu_workload(shape(tmp_path, config), job, length, steps)
 
     return make
 
@@ -122,5 +122,5 @@ def test_auto_compiles_runs_that_repay_it(workload, overrides, steps, compiled):
 
 @pytest.mark.parametrize(("precision", "each"), [("fp32", 16), ("bf16", 18)])
 def test_the_state_of_a_parameter(workload, precision, each):
-    estimate = needed(workload(ONE, f"train.precision={precision}"))
+    estimate = estimate_memory(workload(ONE, f"train.precision={precision}"))
     assert estimate.state_bytes == each * estimate.parameters < estimate.total_bytes

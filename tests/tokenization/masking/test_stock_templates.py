@@ -25,7 +25,7 @@ def checked(name, messages, tools=None):
     """Return the labels, once they are known to be right, or None for a refusal that is expected."""
     template = TEMPLATES[name]
     result = labelled(template, messages, tools)
-    expected = rendered(template, labeller(template).finder.template.as_taken(messages), tools)
+    expected = rendered(template, labeller(template).finder.template.convert_tool_arguments(messages), tools)
     if expected is None:
         assert result.reason == REFUSED
         assert may_refuse(name, messages), result.detail

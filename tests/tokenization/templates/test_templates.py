@@ -7,7 +7,7 @@ import pytest
 from aios_ray.errors import AiosError, UsageError
 from aios_ray.sources.samples import Conversation
 from aios_ray.tokenization.templates import sandbox
-from aios_ray.tokenization.templates.registry import CHAT_TEMPLATES, chosen_template
+from aios_ray.tokenization.templates.registry import CHAT_TEMPLATES, resolve_template
 from aios_ray.tokenization.templates.template import Template
 from aios_ray.tokenization.tokenized import REFUSED
 from tests.support import chat, shared
@@ -50,7 +50,7 @@ def test_what_each_registry_template_renders(name):
 @pytest.mark.parametrize("name", ["olmo", "r1_simple_chat"])
 def test_a_name_that_only_open_instruct_has_says_how_to_pass_a_file(name):
     with pytest.raises(UsageError, match=rf"in a file {name}\.jinja"):
-        chosen_template(name, "any")
+        resolve_template(name, "any")
 
 
 @pytest.fixture(scope="module")
@@ -73,12 +73,12 @@ def test_the_registry_renders_the_reference(formats):
 def test_open_instructs_other_names_say_how_to_pass_a_file(formats):
     for name in formats["other_open_instruct_names"]:
         with pytest.raises(UsageError, match=rf"in a file {name}\.jinja"):
-            chosen_template(name, "any")
+            resolve_template(name, "any")
 
 
 def test_an_unknown_name_lists_the_choices():
     with pytest.raises(UsageError, match=", ".join(["tokenizer_default", *CHAT_TEMPLATES])):
-        chosen_template("tulu3", "any")
+        resolve_template("tulu3", "any")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -86,7 +86,7 @@ def test_an_unknown_name_lists_the_choices():
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     path = tmp_path / "chat.jinja"
     path.write_text(f"é{CHATML}\n", encoding=encoding, newline=newline)
-    assert chosen_template(str(path), "any") == (f"é{CHATML}\n", str(path))
+    assert resolve_template(str(path), "any") == (f"é{CHATML}\n", str(path))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_file_that_is_no_template(tmp_path, data, message):
     if data:
         path.write_bytes(data)
     with pytest.raises(UsageError, match=message) as error:
-        chosen_template(str(path), "any")
+        resolve_template(str(path), "any")
     assert "chat.jinja" in str(error.value)
 
 

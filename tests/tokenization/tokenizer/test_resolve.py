@@ -15,6 +15,7 @@ from aios_ray.pipeline.prepare import prepare
 from aios_ray.tokenization.tokenizer.resolve import resolve
 from aios_ray.tokenization.tokenizer.spec import find_tokenizer
 from tests.support import BERT, OLMO2, SMOLLM2, T5, chat, downloaded, write_job, write_jsonl
+from tests.support.lab import save_tokenizer
 from tests.tokenization import made
 from tests.tokenization.made import CHATML, resolved, saved
 from tests.tokenization.masking.planted import TOOLS, Planter, faults, stock_templates
@@ -116,14 +117,14 @@ def test_a_conversation_with_tools_gets_the_template_named_tool_use(tmp_path):
     ]
     dataset, tokenizer = prepared(tmp_path, folder, records)
     original = AutoTokenizer.from_pretrained(folder)
-    for record, row, closer in zip(records, dataset, ["<|eot_id|>", "<|im_end|>\n"], strict=True):
+    for record, row, end_marker in zip(records, dataset, ["<|eot_id|>", "<|im_end|>\n"], strict=True):
         pieces = [tokenizer.decode([token]) for token in row["input_ids"]]
         trained = [label >= 0 for piece, label in zip(pieces, row["labels"], strict=True) for _ in piece]
         text = "".join(pieces)
         assert text == original.apply_chat_template(record["messages"], record.get("tools"), tokenize=False)
         assert not faults(text, trained)
         learned = tokenizer.decode([token for token in row["labels"] if token >= 0])
-        assert learned.count(closer) == len(record["messages"]) // 2
+        assert learned.count(end_marker) == len(record["messages"]) // 2
         assert "assistant" not in learned
 
 
@@ -230,3 +231,12 @@ def test_the_order_inside_a_template_argument_enters_the_key(like_llama3):
 
     assert digest({"a": 1, "b": 2}) == digest({"b": 2, "a": 1})
     assert digest({"c": {"a": 1, "b": 2}}) != digest({"c": {"b": 2, "a": 1}})
+
+
+def test_a_tokenizer_with_code_of_its_own_names_the_setting_that_trusts_it(tmp_path):
+    folder = save_tokenizer(tmp_path / "tokenizer")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | own))
+    with pytest.raises(AiosError, match=r"code of its own.*model\.trust_remote_code"):
+        prepared(tmp_path, folder)

@@ -15,7 +15,7 @@ from aios_ray.runs.history import read_history
 from aios_ray.runs.run import Run
 from aios_ray.runs.worker_spec import Interruption
 from aios_ray.storage import open_storage
-from tests.training.crew import crash_at, hold_uploads_until, set_constants, set_environment, stop_after
+from tests.training.faults import crash_at, hold_uploads_until, set_constants, set_environment, stop_after
 from tests.training.reference import assert_same_weights, curve, load
 
 SMALL_FILES = partial(set_constants, {"aios_ray.training.checkpoint.files.FILE_BYTES": 40_000})

@@ -41,7 +41,7 @@ def meta_trainer(family, sizes, line, lora=False, recomputed=0):
             add_adapters(model, LoraSettings(), [])
     model.to(META, torch.bfloat16).train().set_attn_implementation(BY_ROW)
     log_probs = LogProbModel(model, META, "bf16", 1000 * sizes["vocab_size"])
-    log_probs.chunked_loss, log_probs.packs, log_probs.kernel = True, True, VARLEN_AND_CUDNN
+    log_probs.chunked_loss, log_probs.packed, log_probs.kernel = True, True, VARLEN_AND_CUDNN
     for layer in log_probs.layers[:recomputed]:
         layer.recomputed = True
     log_probs.compiler.turn_on(dynamic=False)
@@ -50,9 +50,9 @@ def meta_trainer(family, sizes, line, lora=False, recomputed=0):
     return Trainer(parallel, SupervisedObjective(), MicroBatching(line, fixed_length=True), TrainSettings())
 
 
-def packed_batch(lengths, max_seq_length, trained_share=0.5):
+def packed_batch(lengths, max_seq_length, trained_fraction=0.5):
     order, bounds = pack(np.array(lengths), max_seq_length)
     batch = Batch.empty(np.array(lengths)[order], bounds)
-    batch.loss_mask[:] = np.random.default_rng(0).random(len(batch.tokens)) < trained_share
+    batch.loss_mask[:] = np.random.default_rng(0).random(len(batch.tokens)) < trained_fraction
     batch.loss_mask[batch.starts[:-1]] = False
     return batch

@@ -28,7 +28,7 @@ def estimated_and_measured(dist_context, job):
     data = DataStats(length, length, 1 << 30, 1, [0])
     chooser = PathChooser(parallel, job, Run(open_storage(job.storage), job.name), data, print)
     trainer = Trainer(parallel, SupervisedObjective(), chooser.choose(shape, lambda _: None), train)
-    batch = packed_batch([length // 4] * 4 * train.global_batch_sequences, length, trained_share=1)
+    batch = packed_batch([length // 4] * 4 * train.global_batch_sequences, length, trained_fraction=1)
 
     lasting = {*model.parameters(), *trainer.optimizer.state.values()}
     with torch.profiler.profile(profile_memory=True) as profile:

@@ -13,7 +13,7 @@ from aios_ray import folders
 from aios_ray.runs.history import read_history
 from aios_ray.runs.worker_spec import Interruption
 from aios_ray.training.compute.compiling import private_folder
-from tests.training.crew import before_step, stop_after
+from tests.training.faults import before_step, stop_after
 from tests.training.reference import curve, plain_loop
 
 

@@ -36,9 +36,9 @@ def test_steps_of_any_rows_run_the_same_whole_graphs(family, sizes, options, lay
     trainer = meta_trainer(family, sizes, 8192, **options)
     batches = [
         packed_batch(np.random.default_rng(0).integers(20, 900, 30), 4096),
-        packed_batch([4096] * 4, 4096, trained_share=1),
+        packed_batch([4096] * 4, 4096, trained_fraction=1),
         packed_batch([7], 4096),
-        packed_batch([300, 2], 4096, trained_share=0),
+        packed_batch([300, 2], 4096, trained_fraction=0),
     ]
     with torch.compiler.set_stance(force_backend="aot_eager"):
         for step, batch in enumerate(batches, 1):

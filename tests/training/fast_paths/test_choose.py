@@ -14,7 +14,7 @@ from aios_ray.runs.worker_spec import Interruption
 from tests.cli.in_process import aios
 from tests.support import write_jsonl
 from tests.support.models import WORDS, conversations, tiny_model
-from tests.training.crew import trace_only
+from tests.training.faults import trace_only
 from tests.training.reference import assert_follows, curve, plain_loop
 
 

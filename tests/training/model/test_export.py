@@ -18,7 +18,7 @@ from aios_ray.runs.worker_spec import Interruption
 from tests.cli.in_process import aios_json
 from tests.support import chat, write_jsonl
 from tests.support.models import TEMPLATE, conversations, tiny_model, tokenizer
-from tests.training.crew import set_constants, stop_after
+from tests.training.faults import set_constants, stop_after
 from tests.training.model.peak import memory_to_load_and_export
 from tests.training.reference import assert_same_weights, curve, held_out_losses, load
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.training.crew import before_step
+from tests.training.faults import before_step
 from tests.training.reference import assert_follows, curve
 
 ROUTED = """

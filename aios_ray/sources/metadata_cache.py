@@ -36,7 +36,7 @@ class MetadataCache:
 
 
 @contextmanager
-def remembering() -> Iterator[MetadataCache]:
+def open_metadata_cache() -> Iterator[MetadataCache]:
     """Open the metadata cache, and save its new values on exit.
 
     Every value can be computed again, so a cache that is damaged or read-only only costs time.
