@@ -23,7 +23,7 @@ _ONE_THREAD = {
 }
 """The environment of a worker, which has one core. Libraries would start a thread for each of the node's."""
 
-_FEWER_PAGE_FAULTS = {
+FEWER_PAGE_FAULTS = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"
     f":glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}"
 }
@@ -90,11 +90,11 @@ class GatedRunner:
 
 def worker_environment() -> dict[str, str]:
     """Return the environment for a new process that tokenizes, or loads a tokenizer, on one core."""
-    return {**_FEWER_PAGE_FAULTS, **os.environ, **_ONE_THREAD}
+    return {**FEWER_PAGE_FAULTS, **os.environ, **_ONE_THREAD}
 
 
 def set_up_worker() -> None:
     """Set up a process that exists to run tasks, and has one core for it."""
     for name, value in _ONE_THREAD.items():
         os.environ.setdefault(name, value)
-    gc.set_threshold(GC_THRESHOLD)
+    gc.set_threshold(10 * GC_THRESHOLD)  # Most pieces then come and go without a collection.

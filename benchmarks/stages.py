@@ -19,7 +19,7 @@ from aios_ray.job import load_job
 from aios_ray.tasks import set_up_worker
 from aios_ray.tokenization.engine import Engine
 from aios_ray.tokenization.masking.labels import Labeller
-from aios_ray.tokenization.tokenizer.resolve import resolve
+from aios_ray.tokenization.tokenizer.background import resolve
 from benchmarks.cold import Preparing
 from benchmarks.inputs import write_conversations
 from benchmarks.measure import Target, conclude

@@ -50,7 +50,7 @@ class TokenizerConfig:
         """A transformers tokenizer, with the template that the rows are made with."""
         from transformers import AutoTokenizer
 
-        from aios_ray.tokenization.tokenizer.resolve import resolve
+        from aios_ray.tokenization.tokenizer.background import resolve
 
         with as_value_errors(), tempfile.TemporaryDirectory() as folder:
             settings = _settings(self)

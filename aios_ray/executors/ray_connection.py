@@ -15,6 +15,7 @@ from aios_ray.executors.environment import changes_undone, environment
 from aios_ray.executors.process_cleanup import ProcessCleanup
 from aios_ray.executors.signals import postponed_signals
 from aios_ray.storage import is_uri
+from aios_ray.tasks import FEWER_PAGE_FAULTS
 
 _EMBEDDED = "local"
 
@@ -38,7 +39,7 @@ def connected() -> Iterator[None]:
     if address == _EMBEDDED:
         console.note("Starting Ray on this machine.")
         # Given no token, Ray would write one into the home folder.
-        defaults |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        defaults |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), **FEWER_PAGE_FAULTS}
     else:
         _check_address(address)
     with ExitStack() as stack:

@@ -12,8 +12,8 @@ from aios_ray.sources.samples import Bad, Conversation
 from aios_ray.tokenization.masking.labels import Labeller
 from aios_ray.tokenization.templates import probes
 from aios_ray.tokenization.templates.template import Template
+from aios_ray.tokenization.tokenizer.background import resolve
 from aios_ray.tokenization.tokenizer.bundle import Bundle, Facts
-from aios_ray.tokenization.tokenizer.resolve import resolve
 from aios_ray.tokenization.tokenizer.spec import find_tokenizer
 from tests.support import SMOLLM2, downloaded
 from tests.tokenization.masking.planted import SPECIAL_TOKENS

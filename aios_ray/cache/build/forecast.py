@@ -14,7 +14,7 @@ from aios_ray.cache.format.shard import DamagedShard, Shard
 from aios_ray.cache.mixing.shard_stats import stats_of
 from aios_ray.sources import Piece
 from aios_ray.tokenization.engine import Engine
-from aios_ray.tokenization.tokenizer.resolve import resolve
+from aios_ray.tokenization.tokenizer.background import resolve
 
 _COUNTS = ("samples", "bad", "rows", "tokens", "trained_tokens")
 _SAMPLED_PIECES = 3

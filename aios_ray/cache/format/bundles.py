@@ -38,7 +38,7 @@ def ensuring_bundle(storage: Storage, spec: TokenizerSpec) -> Iterator[Callable[
     if stored := load_bundle(storage, spec.digest):
         yield lambda: stored
         return
-    from aios_ray.tokenization.tokenizer.resolve import resolving
+    from aios_ray.tokenization.tokenizer.background import resolving
 
     with resolving(spec) as resolved:
         yield cache(lambda: store_bundle(storage, spec.digest, resolved()))

@@ -16,7 +16,7 @@ from aios_ray.tokenization.templates.template import Template, TemplateRenderErr
 class SpanFinder:
     def __init__(self, template: Template, fast: bool) -> None:
         self.template = template
-        self._render_fast = template.fast_renderer() if fast else None
+        self.render_fast = template.fast_renderer() if fast else None
         self._skeleton = lru_cache(CACHED_SHAPES)(self._align_shape)
         # Tools can change everything: they select another of a tokenizer's named templates.
         self._aligner = lru_cache(2)(lambda with_tools: Aligner(template, with_tools))
@@ -33,7 +33,7 @@ class SpanFinder:
             if shape and (skeleton := self._skeleton(shape)):
                 predicted = skeleton.fill(contents)
                 # The fast engine only ever confirms text whose literals came from Jinja2.
-                if self._render_fast and self._render_fast(messages) == predicted.text:
+                if self.render_fast and self.render_fast(messages) == predicted.text:
                     return predicted
         text = self.template.render(conversation)
         if predicted and text == predicted.text:

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 
 from aios_ray.job.data import TrainOn
 from aios_ray.sources.samples import Bad, Conversation, Message, Sample
-from aios_ray.tokenization.masking.alignment import AlignedText
+from aios_ray.tokenization.masking.alignment import CACHED_SHAPES, MAX_CACHED_MESSAGES, AlignedText
 from aios_ray.tokenization.masking.finder import SpanFinder
+from aios_ray.tokenization.masking.shapes import FillableText, placeholder_messages
 from aios_ray.tokenization.templates.template import Template, TemplateRenderError, reasoning_of
 from aios_ray.tokenization.tokenized import (
     NO_ASSISTANT_TURN,
@@ -39,12 +42,14 @@ class Labeller:
         self.finder = SpanFinder(template, fast) if template else None
         self._train_on = train_on
         self._special = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
+        self._render_fast = self.finder.render_fast if self.finder else None
+        self._labelled_roles = lru_cache(CACHED_SHAPES)(self._label_roles)
 
     def label(self, sample: Sample) -> LabelledText | Bad:
         """Return the sample's text and trained spans, or the reason why it is dropped."""
         if isinstance(sample, Conversation):
             try:
-                return self._label_conversation(sample)
+                return self._label_plain(sample) or self._label_conversation(sample)
             except TemplateRenderError as refusal:
                 return Bad(REFUSED, " ".join(str(refusal).split())[:300])
         if isinstance(sample, Bad):
@@ -54,6 +59,40 @@ class Labeller:
         return LabelledText(
             sample, [], Flag.TEXT | Flag.SPECIAL_TOKEN if self._special.search(sample) else Flag.TEXT
         )
+
+    def _label_plain(self, conversation: Conversation) -> LabelledText | None:
+        """Label a conversation of bare roles and contents as the one of those roles with placeholders is.
+
+        This is the hot path. Return None for any other conversation, or if a real render gives other text.
+        """
+        messages, tools = conversation
+        if self._render_fast is None or tools is not None or len(messages) > MAX_CACHED_MESSAGES:
+            return None
+        roles, contents = [], []
+        for message in messages:
+            content = message["content"]
+            if len(message) != 2 or not content or "think>" in content or content.strip() != content:
+                return None
+            roles.append(message["role"])
+            contents.append(content)
+        fillable, flags = self._labelled_roles(tuple(roles))
+        if fillable is None:
+            return None
+        text, span_offsets = fillable.fill(contents)
+        if self._render_fast(messages) != text:
+            return None
+        if any(map(self._special.search, contents)):
+            flags |= Flag.SPECIAL_TOKEN.value
+        return LabelledText(text, span_offsets, flags)
+
+    def _label_roles(self, roles: tuple[str, ...]) -> tuple[FillableText | None, int]:
+        """Label the conversation of these roles with placeholders. Return its text and spans, and flags."""
+        messages, content_count = placeholder_messages(roles)
+        with suppress(TemplateRenderError):
+            if isinstance(labelled := self._label_conversation(Conversation(messages)), LabelledText):
+                flags = labelled.flags & ~Flag.SPECIAL_TOKEN.value
+                return FillableText(labelled.text, labelled.span_offsets, content_count), flags
+        return None, 0
 
     def _label_conversation(self, conversation: Conversation) -> LabelledText | Bad:
         if self.finder is None:
@@ -82,12 +121,12 @@ class Labeller:
             return Bad(TURNS_NOT_FOUND, "the template's text does not show where the answers are")
         if self._train_on == "last_assistant":
             trained &= {answers[-1]}
-        span_offsets = self._cuts(aligned, trained)
+        span_offsets = self._span_offsets(aligned, trained)
         if not span_offsets:
             return Bad(NOTHING_TO_TRAIN, "its answers are empty or have weight 0")
         return LabelledText(aligned.text, span_offsets, flags | _audit_flags(aligned, messages, trained))
 
-    def _cuts(self, aligned: AlignedText, trained: set[int]) -> list[int]:
+    def _span_offsets(self, aligned: AlignedText, trained: set[int]) -> list[int]:
         if self._train_on == "all":
             skipped = [span for span in aligned.spans if span.message not in trained]
             starts, ends = [0, *(s.end for s in skipped)], [*(s.start for s in skipped), len(aligned.text)]

@@ -67,46 +67,43 @@ def placeholder_messages(shape: Shape) -> tuple[list[Message], int]:
     return messages, next(numbers)
 
 
-class AlignedSkeleton:
-    """The skeleton of one shape with its spans, to be filled with the contents of each conversation."""
+class FillableText:
+    """The text of `placeholder_messages`, and offsets in it that move with the contents filled in."""
 
-    def __init__(self, aligned: AlignedText, content_count: int) -> None:
-        """Split `aligned`, the alignment of what `placeholder_messages` returns, at its placeholders."""
-        found = [match for match in _PLACEHOLDER.finditer(aligned.text) if int(match[1]) < content_count]
+    def __init__(self, text: str, offsets: list[int], content_count: int) -> None:
+        found = [match for match in _PLACEHOLDER.finditer(text) if int(match[1]) < content_count]
         starts, ends = [match.start() for match in found], [match.end() for match in found]
         self._order = [int(match[1]) for match in found]
         self._in_order = self._order == list(range(content_count))
+        self.has_all_contents = len(set(self._order)) == content_count
         self._parts = [""] * (2 * len(found) + 1)
-        self._parts[::2] = [aligned.text[a:b] for a, b in zip([0, *ends], [*starts, None], strict=True)]
+        self._parts[::2] = [text[a:b] for a, b in zip([0, *ends], [*starts, None], strict=True)]
         widths = [0, *accumulate(len(match[0]) for match in found)]
+        # For each offset: how many placeholders come before it, and how many characters of literals.
+        before = [bisect_right(ends, offset) for offset in offsets]
+        self._offsets = [(n, offset - widths[n]) for n, offset in zip(before, offsets, strict=True)]
 
-        def relative(position: int) -> tuple[int, int]:
-            """Count the placeholders before `position`, and the characters of literals before it."""
-            before = bisect_right(ends, position)
-            return before, position - widths[before]
-
-        self._spans = [
-            (
-                span.message,
-                *relative(span.start),
-                *relative(span.end),
-                span.has_end_marker,
-                *relative(span.prompt_end),
-            )
-            for span in aligned.spans
-        ]
-        self._leaves_out = aligned.leaves_out
-        self._may_be_rewritten = len(set(self._order)) < content_count
-
-    def fill(self, contents: list[str]) -> AlignedText:
-        """Predict the text and spans of the conversation with these contents. The caller checks the text."""
+    def fill(self, contents: list[str]) -> tuple[str, list[int]]:
+        """Predict a conversation's text and offsets from its contents. The caller checks the text."""
         if not self._in_order:
             contents = [contents[number] for number in self._order]
         parts = self._parts.copy()
         parts[1::2] = contents
         widths = [0, *accumulate(map(len, contents))]
+        return "".join(parts), [widths[n] + offset for n, offset in self._offsets]
+
+
+class AlignedSkeleton:
+    """The skeleton of one shape with its spans, to be filled with the contents of each conversation."""
+
+    def __init__(self, aligned: AlignedText, content_count: int) -> None:
+        offsets = [offset for span in aligned.spans for offset in (span.start, span.end, span.prompt_end)]
+        self._aligned, self._text = aligned, FillableText(aligned.text, offsets, content_count)
+
+    def fill(self, contents: list[str]) -> AlignedText:
+        text, offsets = self._text.fill(contents)
         spans = [
-            Span(message, widths[a] + start, widths[b] + end, has_end_marker, widths[c] + prompt_end)
-            for message, a, start, b, end, has_end_marker, c, prompt_end in self._spans
+            Span(span.message, offsets[3 * n], offsets[3 * n + 1], span.has_end_marker, offsets[3 * n + 2])
+            for n, span in enumerate(self._aligned.spans)
         ]
-        return AlignedText("".join(parts), spans, self._leaves_out, self._may_be_rewritten)
+        return AlignedText(text, spans, self._aligned.leaves_out, not self._text.has_all_contents)

@@ -112,7 +112,9 @@ class Template:
 
         def render(messages: list[Message]) -> str | None:
             try:
-                return engine.render_template("chat", messages=list(map(_with_reasoning_aliases, messages)))
+                if sum(map(len, messages)) > 2 * len(messages):
+                    messages = list(map(_with_reasoning_aliases, messages))
+                return engine.render_template("chat", messages=messages)
             except (minijinja.TemplateError, TemplateRenderError, TypeError):
                 return None
 

@@ -10,20 +10,16 @@ import json
 import os
 import pickle
 import re
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from aios_ray.errors import AiosError, UsageError
-from aios_ray.tasks import worker_environment
 from aios_ray.tokenization.masking.style import learn_style
 from aios_ray.tokenization.templates import probes
 from aios_ray.tokenization.templates.template import Template, TemplateRenderError
@@ -31,54 +27,13 @@ from aios_ray.tokenization.tokenizer.bundle import Bundle, Facts
 from aios_ray.tokenization.tokenizer.slots import promote
 from aios_ray.tokenization.tokenizer.spec import TokenizerSpec, text_digest
 
-_WITHOUT_TORCH = (
-    "import sys; sys.modules['torch'] = None; "
-    "from aios_ray.tokenization.tokenizer.resolve import serve; serve()"
-)
-
-
-def resolve(spec: TokenizerSpec) -> Bundle:
-    with resolving(spec) as bundle:
-        return bundle()
-
-
-@contextmanager
-def resolving(spec: TokenizerSpec) -> Iterator[Callable[[], Bundle]]:
-    """Start resolving `spec` in a process of its own, and yield a function that waits for the bundle."""
-    if "transformers" in sys.modules or spec.trust_remote_code:
-        yield partial(_resolve, spec)
-        return
-    # transformers imports torch where it finds it, which takes several times as long as all the rest.
-    with tempfile.TemporaryFile() as question:
-        pickle.dump(spec, question)
-        question.seek(0)
-        command = [sys.executable, "-P", "-c", _WITHOUT_TORCH]
-        child = subprocess.Popen(
-            command,
-            stdin=question,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=worker_environment(),
-        )
-
-    def wait() -> Bundle:
-        answer, _ = child.communicate()
-        # Whatever went wrong there happens again here, where it is reported properly.
-        return pickle.loads(answer) if child.returncode == 0 else _resolve(spec)
-
-    with child:
-        try:
-            yield wait
-        finally:
-            child.kill()
-
 
 def serve() -> None:
     """Resolve the spec on standard input, and write the bundle to standard output."""
     gc.disable()  # This process only imports, loads and ends, so collecting and tidying up are time lost.
     answer, sys.stdout = sys.stdout.buffer, sys.stderr
     _defer_import("transformers.models")  # It would read every model's source, as `transformers` just has.
-    pickle.dump(_resolve(pickle.load(sys.stdin.buffer)), answer)
+    pickle.dump(resolve_in_process(pickle.load(sys.stdin.buffer)), answer)
     answer.flush()
     os._exit(0)
 
@@ -98,7 +53,7 @@ def _defer_import(package: str) -> None:
     vars(deferred)["__getattr__"] = import_and_get
 
 
-def _resolve(spec: TokenizerSpec) -> Bundle:
+def resolve_in_process(spec: TokenizerSpec) -> Bundle:
     tokenizer = _load(spec)
     if spec.template is not None:
         tokenizer.chat_template = spec.template

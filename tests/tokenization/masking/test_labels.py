@@ -150,3 +150,19 @@ def test_rows_of_a_known_shape_never_reach_jinja2(answer, monkeypatch):
     labeller.label(first)
     monkeypatch.setattr(template, "render", None)
     assert labeller.label(second) == made.labeller(QWEN3, fast=False).label(second)
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "last_assistant", "all"])
+def test_the_hot_path_labels_as_the_reference_does_on_every_stock_template(train_on):
+    system = [{"role": "system", "content": "Be brief."}]
+    turns = [("Why?", "Because é."), ("a", "b", "c <|x|>", "d"), ("a", "b", "c"), ("a", ""), ("a",)]
+    conversations = [Conversation(before + messages(*some)) for some in turns for before in ([], system)]
+    taken = 0
+    for name, text in stock_templates().items():
+        template = Template(text, SPECIAL_TOKENS)
+        fast, reference = (Labeller(template, train_on, ["<|x|>"], fast) for fast in (True, False))
+        for conversation in conversations:
+            if labelled_fast := fast._label_plain(conversation):
+                assert labelled_fast == reference.label(conversation), name
+                taken += 1
+    assert taken > 4 * len(stock_templates())

@@ -12,7 +12,7 @@ from aios_ray.errors import AiosError, UsageError
 from aios_ray.executors.executor import Executor
 from aios_ray.job import TokenizerSettings, load_job
 from aios_ray.pipeline.prepare import prepare
-from aios_ray.tokenization.tokenizer.resolve import resolve
+from aios_ray.tokenization.tokenizer.background import resolve
 from aios_ray.tokenization.tokenizer.spec import find_tokenizer
 from tests.support import BERT, OLMO2, SMOLLM2, T5, chat, downloaded, write_job, write_jsonl
 from tests.support.lab import save_tokenizer
@@ -140,7 +140,7 @@ def test_a_process_of_its_own_resolves_the_same_bundle(name, monkeypatch):
     expected = resolve(spec)
     monkeypatch.delitem(sys.modules, "transformers")
     monkeypatch.setattr(
-        "aios_ray.tokenization.tokenizer.resolve._resolve", lambda _: pytest.fail("fell back")
+        "aios_ray.tokenization.tokenizer.background._resolve_here", lambda _: pytest.fail("fell back")
     )
     assert resolve(spec) == expected
 
