@@ -48,7 +48,7 @@ def pinned_datasets(storage: Storage) -> dict[str, list[str]]:
     """Return the key of each dataset that an unfinished run needs, with the names of those runs."""
     needed: dict[str, list[str]] = {}
     for run in all_runs(storage):
-        if not storage.head(run.key(RESULT)) and (run_spec := run.read(RUN_SPEC, RunSpec)):
+        if not run.is_finished() and (run_spec := run.read(RUN_SPEC, RunSpec)):
             needed.setdefault(run_spec.dataset_key, []).append(run.name)
     return needed
 
@@ -96,7 +96,7 @@ def details(run: Run) -> dict[str, Any]:
 
 def holds_training(run: Run) -> bool:
     """Return whether the run has a model or has had a checkpoint, with or without a run spec."""
-    return bool(run.storage.head(run.key(RESULT)) or checkpoints.committed_steps(run))
+    return run.is_finished() or bool(checkpoints.committed_steps(run))
 
 
 class _Move(msgspec.Struct):
@@ -123,7 +123,7 @@ def finish_move(run: Run) -> None:
         storage.put(aside.key(RUN_SPEC), run_spec)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda file: storage.move(run.key(file), aside.key(file)), _files(run)))
-    if storage.head(run.key(RESULT)):
+    if run.is_finished():
         storage.move(run.key(RESULT), aside.key(RESULT))
     storage.delete([run.key(RUN_SPEC)])
     storage.delete([run.key(MOVING)])

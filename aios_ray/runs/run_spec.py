@@ -13,7 +13,7 @@ from aios_ray.job import Job, TrainSettings
 from aios_ray.job.train import LoraSettings
 from aios_ray.runs import base_model
 from aios_ray.runs.base_model import ModelOrigin
-from aios_ray.runs.run import PRECISION, RESULT, RUN_SPEC, Run, encoded, now
+from aios_ray.runs.run import PRECISION, RUN_SPEC, Run, encoded, now
 
 FREE_SETTINGS = {
     *("workers", "min_workers", "device", "strategy", "micro_batch_sequences"),
@@ -117,7 +117,7 @@ def resolve_model(job: Job, run: Run, run_spec: RunSpec | None) -> ModelOrigin:
 def _check_settings(run: Run, run_spec: RunSpec, job: Job, model: ModelOrigin) -> None:
     refuse_newer(f"The batch order of {run.url(RUN_SPEC)}", run_spec.plan_version, PLAN_VERSION)
     lora, train = _resolved(as_pinned(job, run_spec))
-    if run_spec.train["precision"] == "auto" and not run.storage.head(run.key(RESULT)):
+    if run_spec.train["precision"] == "auto" and not run.is_finished():
         train["precision"] = "auto"  # No step has been kept, so the next workers may pin any.
     differences = _differences(run_spec.settings(), dict(_flat({"model": {"lora": lora}, "train": train})))
     if (run_spec.model.commit, run_spec.model.fingerprint) != (model.commit, model.fingerprint):
